@@ -1,0 +1,5 @@
+"""`python -m rigfit`."""
+
+from rigfit.cli import main
+
+main()

@@ -1,0 +1,133 @@
+"""A model's shape and tensor sizes, the same for GGUF and safetensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    window: int | None = None
+    chunked: bool = False  # the window is a fixed chunk, not a sliding one
+
+
+@dataclass(frozen=True, slots=True)
+class LatentAttention:
+    """MLA: one vector of `rank + rope_dim` values per token, whatever the number of heads."""
+
+    rank: int
+    rope_dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrent:
+    """A fixed state per sequence. For Mamba2 the keys are its groups and state size, the values its heads."""
+
+    kind: Literal["gdn", "kda", "mamba", "mamba2", "shortconv", "linear"]
+    conv_kernel: int
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    state_element_bytes: int = 2  # as the checkpoint declares it
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """What one block keeps per request. A block that reuses an earlier one's cache, or has none, keeps nothing."""
+
+    attention: Attention | LatentAttention | None = None
+    recurrent: Recurrent | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    count: int
+    used: int
+    width: int  # the intermediate size of one routed expert
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    layers: tuple[Layer, ...]  # without the MTP layers
+    hidden_size: int
+    heads: int
+    vocabulary: int
+    context_limit: int
+    feed_forward_size: int = 0  # of the widest dense block
+    experts: Experts | None = None
+    mtp_layers: tuple[Layer, ...] = ()
+    tied_embeddings: bool = False
+    encoder: bool = False  # no KV cache: an embedding or reranking model such as BERT
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    name: str
+    size_bytes: int
+    type: str  # Q4_K, F16, BF16, F8_E4M3, I32, ...
+    dims: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """Bytes as stored. The named parts do not overlap, and lie within `total_bytes`."""
+
+    total_bytes: int
+    embedding_bytes: int = 0
+    head_bytes: int = 0
+    expert_bytes: int = 0  # routed experts outside the MTP layers
+    vision_bytes: int = 0
+    mtp_bytes: int = 0
+    parameters: int = 0
+    source: Literal["headers", "index", "config"] = "headers"  # in falling order of certainty
+
+
+@dataclass(frozen=True, slots=True)
+class Quantization:
+    """Read from the tensors or from `quantization_config`, never from a name."""
+
+    format: str  # bf16, f16, f32, fp8, fp8-block, int8, w8a16, int4, nvfp4, mxfp4, gguf, gguf-mxfp4, ..., unknown
+    label: str  # for people: Q4_K_M, "compressed-tensors W4A16"
+    bits_per_weight: float
+    method: str | None = None  # quant_method
+    group_size: int | None = None
+    fp8_kv: bool = False  # the checkpoint declares a KV scheme
+
+
+@dataclass(frozen=True, slots=True)
+class DraftRole:
+    """Marks a checkpoint that only drafts for another."""
+
+    method: Literal["eagle3", "dflash", "dspark", "mtp"]
+    block_size: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    reference: str  # as the operator wrote it
+    format: Literal["gguf", "safetensors"]
+    architecture: str  # general.architecture, or the text model's model_type
+    shape: Shape
+    weights: Weights
+    quantization: Quantization
+    fingerprint: str  # changes when the weights do
+    path: str | None = None  # the first GGUF shard or the folder; None until it is on this disk
+    tensors: tuple[Tensor, ...] = field(default=(), repr=False)  # empty when no header could be read
+    settings: Mapping[str, Any] = field(default_factory=dict, repr=False)  # GGUF metadata, or config.json
+    chat_template: str | None = field(default=None, repr=False)
+    projector: "Projector | None" = None
+    draft: DraftRole | None = None
+    doubts: tuple[str, ...] = ()  # why predictions for it are less certain, each a sentence
+
+
+@dataclass(frozen=True, slots=True)
+class Projector:
+    """A GGUF model's vision or audio encoder, which is a file of its own."""
+
+    name: str
+    size_bytes: int
+    path: str | None = None

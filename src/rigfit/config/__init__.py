@@ -1,0 +1,1 @@
+"""YAML to frozen values. Needs no GPU, weights or network."""

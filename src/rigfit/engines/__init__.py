@@ -1,0 +1,1 @@
+"""One subpackage per engine: flags, memory, log, install."""

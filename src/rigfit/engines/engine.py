@@ -1,0 +1,186 @@
+"""What rigfit needs from an engine, and the values that pass between them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from rigfit.checkpoints import Checkpoint
+from rigfit.findings import Finding
+from rigfit.hardware import Gpu, Machine
+from rigfit.memory import Claim, Controls, Fit, PoolUse
+from rigfit.progress import Report
+from rigfit.wishes import EngineChoice, Wish
+
+
+@dataclass(frozen=True, slots=True)
+class Build:
+    """One copy of an engine, or a version of it that is assumed because no copy can be asked."""
+
+    kind: str
+    command: tuple[str, ...]  # runs the engine's program
+    version: str
+    identity: str  # changes when the program does
+    env: tuple[str, ...] = ()
+    flags: frozenset[str] | None = None  # what the program accepts; None when it could not be asked
+    choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # per flag, the values that it lists
+    backend: str | None = None  # cuda, rocm, vulkan, metal, sycl or cpu; None: whichever suits the machine
+    packages: frozenset[str] = frozenset()  # optional parts that are installed beside it
+    assumed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Invocation:
+    """An engine's command with the wrappers around it taken off."""
+
+    program: tuple[str, ...]  # such as ("vllm", "serve") or ("python", "-m", "vllm.entrypoints.openai.api_server")
+    args: tuple[str, ...]
+    env: Mapping[str, str] = field(default_factory=dict)
+    image: str | None = None  # the container image, when the program is not on this machine
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    """What an Invocation reads, as it names them: paths or hub references."""
+
+    model: str | None
+    draft: str | None = None
+    projector: str | None = None
+    settings_file: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Experience:
+    """What past launches on this machine say. Empty, it leaves the prediction as it is."""
+
+    measured: tuple[PoolUse, ...] = ()  # this very launch: its GPUs in the launch's order, then RAM
+    measured_context: int | None = None
+    measured_concurrency: float | None = None
+    overhead_correction_bytes: int = 0  # per device that computes, from similar launches
+    reserve_bytes: int = 0  # per device that computes: kept free because an earlier plan ran out of memory
+
+
+@dataclass(frozen=True, slots=True)
+class Situation:
+    """Everything that a prediction rests on."""
+
+    checkpoint: Checkpoint
+    machine: Machine
+    build: Build
+    draft: Checkpoint | None = None
+    experience: Experience = Experience()
+
+
+@dataclass(frozen=True, slots=True)
+class Assessment:
+    """An engine's verdict on a command."""
+
+    fit: Fit
+    claim: Claim
+    gpus: tuple[str, ...]  # in the engine's order
+    memory_flags: str  # the settings that matter for memory, spelled one way; free of ports, names and device numbers
+    findings: tuple[Finding, ...] = ()  # when it does not fit: by how much, where, and the smallest changes that would
+    sleeping_claim: Claim | None = None
+    tensor_parallel: int = 1
+    host_bytes_per_token: int = 0  # weights that each decoded token reads from host RAM
+    host_computes: bool = True  # False: those bytes cross PCIe instead
+    speculation: tuple[str, int] | None = None  # the method, and the tokens drafted
+
+
+@dataclass(frozen=True, slots=True)
+class Goal:
+    """A Wish, and the circumstances in which it is to be served."""
+
+    wish: Wish
+    names: tuple[str, ...]  # that the model answers to, the first being its ID
+    conversations_dir: str | None = None  # where the engine may save its prompt cache
+
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    """The best command for a Goal. When nothing fits, the nearest miss."""
+
+    argv: tuple[str, ...]  # listens on loopback, on `memory.PORT`
+    env: tuple[str, ...]
+    assessment: Assessment
+    reasons: tuple[str, ...] = ()  # for each choice, in plain words
+
+
+@dataclass(frozen=True, slots=True)
+class LogReading:
+    """What an engine's log says of its last launch. Pools are its GPUs in the engine's order, then RAM."""
+
+    pools: tuple[PoolUse, ...] = ()
+    context: int | None = None
+    concurrency: float | None = None
+    version: str | None = None
+    model: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnosis:
+    """Why a launch failed."""
+
+    lines: tuple[str, ...]  # the decisive ones, quoted
+    remedy: str
+    out_of_memory: bool = False
+
+
+TuningGoal = Literal["decode", "prefill", "throughput"]
+
+
+@dataclass(frozen=True, slots=True)
+class Knob:
+    """One thing to try. Each option maps flags to values: "" is a bare switch, and None removes the flag."""
+
+    name: str
+    options: tuple[Mapping[str, str | None], ...]
+
+
+class Engine(Protocol):
+    """Only `find`, `inspect`, `install` and `installed` touch the machine; the rest are pure."""
+
+    kind: str
+    formats: frozenset[str]
+    controls: Controls
+
+    def recognise(self, argv: Sequence[str], image: str | None = None) -> tuple[str, ...] | None:
+        """The leading words of `argv` that are this engine's program. In an image they may be none at all: ()."""
+
+    def inputs(self, invocation: Invocation) -> Inputs: ...
+
+    def with_settings(self, invocation: Invocation, settings_text: str) -> Invocation:
+        """Fold the content of `Inputs.settings_file` into the arguments."""
+
+    def spellings(self, flag: str) -> tuple[str, ...]:
+        """Every name of a flag, itself included."""
+
+    def lint(self, invocation: Invocation, build: Build) -> tuple[Finding, ...]:
+        """What can be said with no checkpoint: dropped flags, unknown variables."""
+
+    def assess(self, invocation: Invocation, situation: Situation) -> Assessment: ...
+
+    def propose(self, goal: Goal, situation: Situation) -> Proposal: ...
+
+    def select_devices(self, gpus: Sequence[Gpu], build: Build) -> tuple[str, ...]:
+        """The K=V settings that show the engine just these GPUs. Proposals choose devices in no other way."""
+
+    def knobs(self, invocation: Invocation, situation: Situation, goal: TuningGoal) -> tuple[Knob, ...]:
+        """What is worth measuring, the likeliest gain first."""
+
+    def read_log(self, lines: Sequence[str]) -> LogReading: ...
+
+    def diagnose(self, lines: Sequence[str]) -> Diagnosis | None: ...
+
+    def assume(self, version: str | None = None) -> Build:
+        """A Build from what is known of a version; by default the newest known."""
+
+    def inspect(self, invocation: Invocation) -> Build | None:
+        """The Build that a written command would run, if that can be told."""
+
+    def find(self, choice: EngineChoice, machine: Machine) -> Build | None:
+        """The configured program, else the one on PATH, else one that rigfit installed. None: it needs installing."""
+
+    def install(self, choice: EngineChoice, machine: Machine, report: Report) -> Build: ...
+
+    def installed(self) -> tuple[tuple[str, Build], ...]:
+        """Each folder that `install` made, with its Build."""

@@ -1,0 +1,119 @@
+"""Where rigfit keeps its files, and how it reads the operator's and writes its own."""
+
+import codecs
+import errno
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rigfit.errors import ConfigError, RigfitError
+from rigfit.memory import MIB, format_size
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's mark, which it begins with
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def state_dir() -> Path:
+    """For what cannot be fetched again: the store, process records, tuning results."""
+    import platformdirs
+
+    return _chosen_home() or platformdirs.user_state_path("rigfit")
+
+
+def data_dir() -> Path:
+    """For what is large and can be fetched again: engines, converted models."""
+    import platformdirs
+
+    return _chosen_home() or platformdirs.user_data_path("rigfit")
+
+
+def _chosen_home() -> Path | None:
+    home = os.environ.get("RIGFIT_HOME")
+    return Path(home).expanduser().absolute() if home else None
+
+
+def read_written_text(path: Path, limit_bytes: int = 8 * MIB) -> str:
+    """Read a file that a person saved, in whichever Unicode encoding and line ending their editor chose."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit_bytes + 1)
+    except OSError as failure:
+        cause = f"cannot read the file: {failure.strerror}"
+        raise ConfigError(cause, "Check the path and its permissions.", str(path)) from failure
+    if len(data) > limit_bytes:
+        cause = f"the file is larger than the limit of {format_size(limit_bytes)}"
+        raise ConfigError(cause, "Check that this is the right file.", str(path))
+    try:
+        text = data.decode(_encoding(data))
+    except UnicodeDecodeError as failure:
+        line = data.count(b"\n", 0, failure.start) + 1
+        cause = f"byte {data[failure.start]:#04x} is not valid text"
+        raise ConfigError(cause, "Save the file as UTF-8.", str(path), line) from failure
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return encoding
+    if len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+@contextmanager
+def replacing(target: Path, mode: int | None = None) -> Iterator[Path]:
+    """Yield a path to fill, which replaces `target` in one step if the block succeeds and vanishes if it does not.
+
+    With no `mode`, an existing file keeps its own. A symbolic link is followed, not replaced.
+    """
+    target = target.resolve()
+    draft = None
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if mode is None:
+            mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else 0o644
+        descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.", suffix=".part")
+        os.close(descriptor)
+        draft = Path(name)
+        yield draft
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
+        draft.chmod(mode)
+        draft.replace(target)
+    except OSError as failure:
+        raise write_failure(target, failure) from failure
+    finally:
+        if draft is not None:
+            draft.unlink(missing_ok=True)
+
+
+def write_atomically(target: Path, content: str | bytes, mode: int | None = None) -> None:
+    with replacing(target, mode) as draft:
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_failure(target: Path, failure: OSError) -> RigfitError:
+    if failure.errno in (errno.ENOSPC, errno.EDQUOT):
+        return RigfitError(f"The disk is full: cannot write {target}.", "Free some space, then try again.")
+    return RigfitError(f"Cannot write {target}: {failure.strerror or failure}.", "Check the folder's permissions.")
+
+
+def require_space(folder: Path, needed_bytes: int, purpose: str, variable: str = "RIGFIT_HOME") -> None:
+    """Refuse before work that would fill the disk. `variable` is the setting that moves `folder`."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    free_bytes = shutil.disk_usage(existing).free
+    if free_bytes < needed_bytes:
+        raise RigfitError(
+            f"Not enough disk space: {purpose} needs {format_size(needed_bytes)}, "
+            f"and {folder} has {format_size(free_bytes)} free.",
+            f"Free {format_size(needed_bytes - free_bytes)}, or point {variable} at a larger disk.",
+        )

@@ -1,0 +1,1 @@
+"""What other hosts offer, and which one gets a request."""

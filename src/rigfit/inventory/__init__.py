@@ -1,0 +1,1 @@
+"""Gathers what planning needs, and fetches what is missing."""

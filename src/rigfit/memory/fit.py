@@ -1,0 +1,48 @@
+"""What a command needs from each pool, the context that this buys, and a verdict."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Verdict = Literal["fits", "tight", "no"]
+Basis = Literal["predicted", "measured", "declared"]
+
+
+@dataclass(frozen=True, slots=True)
+class PoolUse:
+    """Best estimates. `cache_bytes` is KV plus recurrent state; `capacity_bytes` is what other programs leave."""
+
+    name: str
+    capacity_bytes: int
+    weights_bytes: int = 0
+    cache_bytes: int = 0
+    overhead_bytes: int = 0
+    held_bytes: int = 0  # by other programs
+
+    @property
+    def used_bytes(self) -> int:
+        return self.weights_bytes + self.cache_bytes + self.overhead_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    """`tight` means that the predicted range straddles a limit.
+
+    `concurrency` is how many requests of `context` tokens the cache holds. An opaque command has no known context.
+    """
+
+    verdict: Verdict
+    basis: Basis
+    pools: tuple[PoolUse, ...]
+    context: int | None = None
+    context_range: tuple[int, int] | None = None
+    concurrency: float | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "verdict": self.verdict,
+            "basis": self.basis,
+            "context": self.context,
+            "context_range": list(self.context_range) if self.context_range else None,
+            "concurrency": self.concurrency,
+            "pools": [{name: getattr(pool, name) for name in PoolUse.__slots__} for pool in self.pools],
+        }

@@ -1,0 +1,55 @@
+"""A command that is ready to run, and what running it showed."""
+
+from dataclasses import dataclass
+
+from rigfit.memory.fit import PoolUse
+from rigfit.memory.pools import Claim
+
+PORT = "${PORT}"
+"""Stands for the engine's port until launch, because the port may have to move."""
+
+
+@dataclass(frozen=True, slots=True)
+class LaunchKey:
+    """Everything that decides a launch's memory. A change in any part makes an Observation stale."""
+
+    build: str  # the engine build's identity; empty for an opaque command
+    checkpoint: str  # the fingerprints of the model, its draft and its projector
+    devices: str  # the kinds of device, their sizes and the driver
+    flags: str  # a digest of the flags that matter for memory
+
+
+@dataclass(frozen=True, slots=True)
+class Controls:
+    """The routes through which a running engine is operated. An empty one means that the engine has no such route."""
+
+    sleep: str = ""  # POST
+    wake: str = ""  # POST
+    slots: str = ""  # GET lists them
+    save_slot: str = ""  # POST, with {slot} filled in
+    restore_slot: str = ""
+    private: tuple[str, ...] = ()  # path prefixes that clients of a declared model must not reach
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    argv: tuple[str, ...]
+    env: tuple[str, ...] = ()  # K=V, laid over the inherited environment
+    claim: Claim | None = None  # None: unknown until it has been measured
+    sleeping_claim: Claim | None = None  # None: the engine cannot sleep
+    key: LaunchKey | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """What a real launch used. Pools carry the names of the devices that it ran on."""
+
+    model: str
+    key: LaunchKey
+    at: float  # seconds since the epoch
+    pools: tuple[PoolUse, ...] = ()
+    predicted: tuple[PoolUse, ...] = ()  # the uncorrected prediction, so that similar launches can learn from the gap
+    context: int | None = None
+    concurrency: float | None = None
+    load_seconds: float | None = None
+    out_of_memory: bool = False

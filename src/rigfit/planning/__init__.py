@@ -1,0 +1,1 @@
+"""From an Entry to a Launch, with advice. Does no I/O and reads no clock."""

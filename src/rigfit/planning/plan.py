@@ -1,0 +1,45 @@
+"""The planner's answer for one model."""
+
+from dataclasses import dataclass
+
+from rigfit.findings import Finding
+from rigfit.memory import Controls, Fit, Launch
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFacts:
+    """What clients and pages are told about the checkpoint."""
+
+    reference: str
+    format: str
+    architecture: str
+    quantization: str
+    parameters: int
+    size_bytes: int
+    context_limit: int
+    fingerprint: str
+    vision: bool = False
+    tools: bool = False
+    reasoning: bool = False
+    embeddings: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Small and self-contained, because it crosses from the planning process to the gateway."""
+
+    model: str
+    launch: Launch  # for an external entry its argv is empty
+    engine: str | None = None  # None: an opaque command
+    engine_version: str | None = None
+    controls: Controls = Controls()
+    fit: Fit | None = None
+    alternatives: tuple[Launch, ...] = ()  # the same launch on other, equal GPUs
+    findings: tuple[Finding, ...] = ()
+    reasons: tuple[str, ...] = ()
+    facts: ModelFacts | None = None
+    decode_tokens_per_s: tuple[float, float] | None = None
+    load_seconds: float | None = None  # measured
+    conversations_dir: str | None = None  # where the engine saves its slots; unique to checkpoint, build and layout
+    files: tuple[str, ...] = ()  # the program and the weights: the plan is stale once one of them changes
+    missing: tuple[str, ...] = ()  # what must be downloaded, converted or installed first, in words

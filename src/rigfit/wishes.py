@@ -1,0 +1,50 @@
+"""What an operator asks for, as `config` reads it and `engines` carry it out."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class EngineChoice:
+    """One item under `engines:`. With only a kind, it means the engine on PATH, else an installed one."""
+
+    name: str
+    kind: str
+    command: tuple[str, ...] = ()  # the program, or a wrapper with its arguments
+    version: str | None = None
+    source: str | None = None  # a git URL or a folder to build from
+    ref: str | None = None
+    env: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Offload:
+    """What may go to host RAM. `experts` permits routed experts alone; sizes are totals over all GPUs."""
+
+    mode: Literal["auto", "off", "experts"] = "auto"
+    weights_bytes: int | Literal["auto"] | None = None
+    cache_bytes: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Speculation:
+    method: str = "auto"  # or mtp, eagle3, dflash, dspark, draft, ngram
+    draft: str | None = None
+    tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Wish:
+    """A declared model. Values other than `auto` and `max` are the operator's and are never changed."""
+
+    candidates: tuple[str, ...]
+    engine: str | None = None
+    context: int | Literal["auto", "max"] = "auto"
+    concurrency: int = 1
+    kv_cache: str = "auto"
+    devices: tuple[str, ...] = ()
+    offload: Offload = Offload()
+    speculation: Speculation | None = None
+    args: tuple[str, ...] = ()
+    save_conversations: bool = True
+    sleep: bool = True

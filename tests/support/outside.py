@@ -1,0 +1,23 @@
+"""What the tests need from outside the repository, and what happens when it is absent."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+CACHE = ROOT / ".cache"
+"""Real engines and models, kept between runs."""
+
+PUBLIC_DATA = ROOT.parent / "shared" / "data"
+needs_public_data = pytest.mark.skipif(not PUBLIC_DATA.is_dir(), reason=f"no public data at {PUBLIC_DATA}")
+
+
+def missing(reason):
+    """Skip on a developer's machine. In CI, which installs everything, fail."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def program(name):
+    return shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin") or missing(f"{name} is not installed")
