@@ -1,0 +1,134 @@
+"""Reads and rewrites an engine's flags, however they are spelled: short, `=`, underscores or abbreviated.
+
+Nothing here raises for a bad command. The engine is the judge of that, and a written command always runs as written.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+SWITCH = 0
+LIST = -1
+
+_FLAG = re.compile(r"--?[A-Za-z]")  # so that -1 and -0.5 are values
+
+
+@dataclass(frozen=True, slots=True)
+class Flag:
+    """`arity` is how many words follow: SWITCH, a number, or LIST for all up to the next flag."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    arity: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Occurrence:
+    """One flag on a command line, which fills `words[start:stop]`."""
+
+    name: str  # the table's name for it; as written if the table lacks it
+    written: str
+    values: tuple[str, ...]
+    start: int
+    stop: int
+    key: str = ""  # what follows the first dot in `--config.key value`
+
+    @property
+    def value(self) -> str:
+        return " ".join(self.values)
+
+
+@dataclass(frozen=True, slots=True)
+class Arguments:
+    """A command line that has been read. Flags are asked for by their name in the table, and the last one given wins."""
+
+    occurrences: tuple[Occurrence, ...]
+    positionals: tuple[str, ...]
+
+    def __contains__(self, name: str) -> bool:
+        return self.last(name) is not None
+
+    def last(self, *names: str) -> Occurrence | None:
+        """The last of several flags that set one thing, such as a switch and its negation."""
+        return next((found for found in reversed(self.occurrences) if found.name in names), None)
+
+    def all(self, name: str) -> tuple[Occurrence, ...]:
+        return tuple(found for found in self.occurrences if found.name == name)
+
+    def value(self, name: str) -> str | None:
+        """None when the flag is absent, and "" when it has no value."""
+        found = self.last(name)
+        return None if found is None else found.value
+
+
+class FlagTable:
+    """The flags that matter to a caller. Any other flag takes the next word, unless that word is a flag too."""
+
+    def __init__(self, flags: Iterable[Flag], *, abbreviations: bool = False, dotted: bool = False) -> None:
+        self._by_spelling = {spelling: flag for flag in flags for spelling in (flag.name, *flag.aliases)}
+        self._abbreviations = abbreviations
+        self._dotted = dotted
+
+    def find(self, written: str) -> Flag | None:
+        spelling = hyphenated(written)
+        if spelling in self._by_spelling:
+            return self._by_spelling[spelling]
+        if self._abbreviations and spelling.startswith("--"):
+            longer = {flag for known, flag in self._by_spelling.items() if known.startswith(spelling)}
+            return longer.pop() if len(longer) == 1 else None
+        return None
+
+    def spellings(self, written: str) -> tuple[str, ...]:
+        """Every name of a flag, the given one included."""
+        flag = self.find(written)
+        known = (flag.name, *flag.aliases) if flag else ()
+        underscored = ("--" + name[2:].replace("-", "_") for name in known or (written,) if name.startswith("--"))
+        return tuple(dict.fromkeys((*known, *underscored, written)))
+
+    def read(self, words: Sequence[str]) -> Arguments:
+        occurrences = tuple(self._occurrences(words))
+        taken = {index for found in occurrences for index in range(found.start, found.stop)}
+        return Arguments(occurrences, tuple(word for index, word in enumerate(words) if index not in taken))
+
+    def rewrite(self, words: Sequence[str], changes: Mapping[str, str | None]) -> tuple[str, ...]:
+        """Set flags where they stand, or at the end. "" is a bare switch, and None removes the flag."""
+        result = list(words)
+        for written, value in changes.items():
+            flag = self.find(written) or Flag(hyphenated(written))
+            present = self.read(result).all(flag.name)
+            spelling = present[0].written if present and not present[0].key else written
+            position = present[0].start if present else len(result)
+            for found in reversed(present):
+                del result[found.start : found.stop]
+            if value is not None:
+                values = [value] if flag.arity == 1 and value else value.split()
+                result[position:position] = [spelling, *values]
+        return tuple(result)
+
+    def _occurrences(self, words: Sequence[str]) -> Iterator[Occurrence]:
+        index = 0
+        while index < len(words):
+            if not _is_flag(words[index]):
+                index += 1
+                continue
+            written, equals, attached = words[index].partition("=")
+            written, _, key = written.partition(".") if self._dotted else (written, "", "")
+            flag = self.find(written) or Flag(hyphenated(written))
+            following = () if equals else _values(words[index + 1 :], flag.arity)
+            stop = index + 1 + len(following)
+            yield Occurrence(flag.name, written, (attached,) if equals else following, index, stop, key)
+            index = stop
+
+
+def hyphenated(flag: str) -> str:
+    """Both engines read underscores in a long flag as hyphens."""
+    return flag.replace("_", "-") if flag.startswith("--") else flag
+
+
+def _is_flag(word: str) -> bool:
+    return _FLAG.match(word) is not None and " " not in word.partition("=")[0]
+
+
+def _values(following: Sequence[str], arity: int) -> tuple[str, ...]:
+    available = next((index for index, word in enumerate(following) if _is_flag(word)), len(following))
+    return tuple(following[: available if arity == LIST else min(arity, available)])
