@@ -40,7 +40,7 @@ class Occurrence:
 
 @dataclass(frozen=True, slots=True)
 class Arguments:
-    """A command line that has been read. Flags are asked for by their name in the table, and the last one given wins."""
+    """A command line, read. Flags are asked for by their name in the table, and the last one given wins."""
 
     occurrences: tuple[Occurrence, ...]
     positionals: tuple[str, ...]
