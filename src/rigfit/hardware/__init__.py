@@ -1,8 +1,15 @@
 """What a machine has: probes, the device catalogue, and descriptions that stand in for a probe.
 
+A *probe* asks this machine; a *description* is the operator's word for any machine. Both give a Machine. A GPU's
+memory is what a program can see of it, never the size on its label. *Held* memory is other programs', never that of
+our own engines. A probe never raises: what it cannot read becomes one of the Machine's assumptions.
+
 This package knows nothing of engines.
 """
 
+from rigfit.hardware.description import as_description, describe
 from rigfit.hardware.machine import Gpu, Machine
+from rigfit.hardware.probing import probe, process_use
+from rigfit.hardware.visibility import visible_gpus
 
-__all__ = ["Gpu", "Machine"]
+__all__ = ["Gpu", "Machine", "as_description", "describe", "probe", "process_use", "visible_gpus"]

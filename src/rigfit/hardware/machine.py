@@ -1,6 +1,8 @@
 """A machine as the planner sees it, whether probed or described."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from rigfit.memory import RAM, Holder, Pool
@@ -18,7 +20,7 @@ class Gpu:
     holders: tuple[Holder, ...] = ()
     shared: bool = False  # lies inside RAM, so `memory_bytes` is a cap and not a pool of its own
     integrated: bool = False  # on the CPU's memory bus, be it shared or a carve-out
-    architecture: str | None = None  # pascal, volta, turing, ampere, ada, hopper, blackwell, gcn, rdna3, cdna3, ...
+    architecture: str | None = None  # pascal, volta, turing, ampere, ada, hopper, blackwell, gcn, rdna3.5, cdna3, ...
     capability: tuple[int, int] | None = None  # CUDA compute capability
     gfx: str | None = None  # AMD target, such as gfx1151
     index: int = 0  # among its vendor's devices, in PCI order: what *_VISIBLE_DEVICES counts
@@ -39,6 +41,7 @@ class Machine:
     cpu_cores: int | None = None  # physical, and within any cgroup or affinity limit
     ram_bandwidth_bytes_per_s: float | None = None
     probed: bool = False  # False: described by the operator, so a fresh probe says nothing about it
+    assumptions: tuple[str, ...] = ()  # sentences for the operator: what was left out or unreadable, and taken instead
 
     def gpu(self, pool: str) -> Gpu | None:
         return next((gpu for gpu in self.gpus if gpu.pool == pool), None)
@@ -56,3 +59,13 @@ class Machine:
         """The pool that a device's memory comes out of."""
         gpu = self.gpu(device)
         return RAM if gpu is None or gpu.shared else gpu.pool
+
+
+def numbered(gpus: Iterable[Gpu]) -> tuple[Gpu, ...]:
+    """Give GPUs that are in PCI order their pool names, and their indices among their vendor's."""
+    counted: Counter[Vendor] = Counter()
+    result = []
+    for position, gpu in enumerate(gpus):
+        result.append(replace(gpu, pool=f"gpu{position}", index=counted[gpu.vendor]))
+        counted[gpu.vendor] += 1
+    return tuple(result)
