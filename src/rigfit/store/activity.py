@@ -1,0 +1,163 @@
+"""One row per request to a model, and the pages, statistics and charts that are made of them."""
+
+import json
+import math
+import sqlite3
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from rigfit.store.activity_query import ActivityQuery
+from rigfit.store.columns import read_object, storable_number, storable_text
+from rigfit.store.database import Database
+from rigfit.store.histogram import histogram
+
+KEPT_ROWS = 100_000
+
+_LAST_SECOND = 253_402_300_799  # of the year 9999
+_TOKEN_FIELDS = (
+    *("input_tokens", "output_tokens", "cache_tokens", "draft_tokens", "draft_acc_tokens"),
+    *("prompt_per_second", "tokens_per_second"),
+)
+# Clients and engines choose the texts, so their length is bounded here.
+_INSERT = (
+    "INSERT INTO rigfit_activity VALUES"
+    " (NULL, ?, substr(?, 1, 512), substr(?, 1, 512), ?, substr(?, 1, 256), ?, ?, ?, ?, ?, ?, ?, ?, substr(?, 1, 2048), ?)"
+)
+
+
+class ActivityRow(NamedTuple):
+    """A tuple in the table's order, so that SQLite reads it as it is. A count or speed of 0 or less is "not known"."""
+
+    at: float  # seconds since the epoch
+    model: str
+    req_path: str
+    resp_status_code: int
+    resp_content_type: str = ""
+    duration_ms: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_tokens: int = 0
+    draft_tokens: int = 0
+    draft_acc_tokens: int = 0
+    prompt_per_second: float = 0.0
+    tokens_per_second: float = 0.0
+    error_msg: str = ""
+    metadata: Mapping[str, Any] | None = None
+
+
+class Activity:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, rows: Sequence[ActivityRow], keep: int = KEPT_ROWS) -> range:
+        """Write the rows in one transaction, and drop all but the newest `keep`. Gives their IDs, or none if lost."""
+        plain = [row if row.metadata is None else (*row[:-1], _metadata_text(row.metadata)) for row in rows]
+
+        def insert(db: sqlite3.Connection) -> range:
+            first = db.execute("SELECT coalesce(max(id), 0) + 1 FROM rigfit_activity").fetchone()[0]
+            try:
+                db.executemany(_INSERT, plain)
+            except (OverflowError, UnicodeError, sqlite3.ProgrammingError):  # rare, so not looked for beforehand
+                db.execute("DELETE FROM rigfit_activity WHERE id >= ?", (first,))
+                db.executemany(_INSERT, [[_storable(value) for value in row] for row in plain])
+            # The newest row always stays, or SQLite would give out its ID again.
+            oldest = first + len(plain) - max(keep, 1)
+            db.execute("DELETE FROM rigfit_activity WHERE id < ?", (oldest,))
+            db.execute("DELETE FROM rigfit_captures WHERE activity_id < ?", (oldest,))
+            return range(first, first + len(plain))
+
+        return self._database.write(insert, range(0)) if rows else range(0)
+
+    def page(self, query: ActivityQuery = ActivityQuery()) -> dict[str, Any]:  # noqa: B008 - it is frozen
+        """The reply of /api/metrics/activity. `has_capture` speaks only of captures in this store."""
+        condition, values = query.condition()
+
+        def select(db: sqlite3.Connection) -> tuple[int, list[Any]]:
+            total = db.execute(f"SELECT count(*) FROM rigfit_activity WHERE {condition}", values).fetchone()[0]
+            rows = db.execute(
+                "SELECT id IN (SELECT activity_id FROM rigfit_captures), * FROM rigfit_activity"
+                f" WHERE {condition} ORDER BY {query.ordering()} LIMIT ? OFFSET ?",
+                (*values, query.limit, (query.page - 1) * query.limit),
+            )
+            return total, rows.fetchall()
+
+        total, rows = self._database.read(select, (0, []))
+        return {
+            "data": [_as_json(row[1], ActivityRow(*row[2:]), bool(row[0])) for row in rows],
+            "page": query.page,
+            "limit": query.limit,
+            "total": total,
+            "total_pages": math.ceil(total / query.limit),
+        }
+
+    def stats(self, model: str | None = None) -> dict[str, Any]:
+        """The reply of /api/metrics/stats, over the rows that are kept."""
+        condition, values = ActivityQuery(models=(model,) if model else ()).condition()
+
+        def select(db: sqlite3.Connection) -> tuple[Sequence[float], list[float], list[float]]:
+            def speeds(column: str) -> list[float]:
+                query = f"SELECT {column} FROM rigfit_activity WHERE {condition} AND {_known(column)} NOTNULL"
+                return sorted(speed for (speed,) in db.execute(query, values))
+
+            totals = db.execute(f"SELECT count(*), {_TOKEN_TOTALS} FROM rigfit_activity WHERE {condition}", values)
+            return totals.fetchone(), speeds("prompt_per_second"), speeds("tokens_per_second")
+
+        totals, prompt_speeds, decode_speeds = self._database.read(select, ((0, 0, 0, 0), [], []))
+        names = ("total_requests", "total_input_tokens", "total_output_tokens", "total_cache_tokens")
+        return {
+            **dict(zip(names, map(int, totals), strict=True)),
+            "prompt_histogram": histogram(prompt_speeds),
+            "gen_histogram": histogram(decode_speeds),
+        }
+
+    def buckets(self, start: float, end: float, seconds: int, models: tuple[str, ...] = ()) -> list[dict[str, Any]]:
+        """Totals per model for each span of `seconds` that had requests, oldest first. Speeds are means, or None."""
+        condition, values = ActivityQuery(models, start, end).condition()
+        seconds = max(1, seconds)
+        query = (
+            "SELECT CAST(at / ? AS INTEGER) * ?, model, count(*), sum(resp_status_code >= 400),"
+            f" {_TOKEN_TOTALS}, avg({_known('prompt_per_second')}), avg({_known('tokens_per_second')})"
+            f" FROM rigfit_activity WHERE {condition} GROUP BY 1, 2 ORDER BY 1, 2"
+        )
+        names = (
+            *("start", "model", "requests", "errors", "input_tokens", "output_tokens", "cache_tokens"),
+            *("prompt_per_second", "tokens_per_second"),
+        )
+        rows: list[Any] = self._database.read(lambda db: db.execute(query, (seconds, seconds, *values)).fetchall(), [])
+        return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def _known(column: str) -> str:
+    """SQL for a count or speed, or NULL where it is unknown, infinite or no number: text sorts above all numbers."""
+    return f"(CASE WHEN {column} > 0 AND {column} < 1e15 THEN {column} END)"
+
+
+_TOKEN_TOTALS = ", ".join(f"CAST(total({_known(column)}) AS INTEGER)" for column in _TOKEN_FIELDS[:3])
+
+
+def _metadata_text(metadata: Mapping[str, Any]) -> str | None:
+    return json.dumps(dict(metadata), default=str) if metadata else None
+
+
+def _storable(value: object) -> str | float | None:
+    if value is None:
+        return None
+    return storable_text(value) if isinstance(value, str) else storable_number(value)
+
+
+def _as_json(identifier: int, row: ActivityRow, has_capture: bool) -> dict[str, Any]:
+    moment = datetime.fromtimestamp(min(max(storable_number(row.at), 0), _LAST_SECOND), UTC)
+    optional = {"error_msg": row.error_msg, "metadata": read_object(row.metadata)}
+    return {
+        "id": identifier,
+        "timestamp": moment.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "model": row.model,
+        "req_path": row.req_path,
+        "resp_content_type": row.resp_content_type,
+        "resp_status_code": row.resp_status_code,
+        "duration_ms": round(storable_number(row.duration_ms)),
+        "has_capture": has_capture,
+        "tokens": {name: storable_number(getattr(row, name)) for name in _TOKEN_FIELDS},
+        **{name: value for name, value in optional.items() if value},
+    }
