@@ -17,6 +17,8 @@ from rigfit.checkpoints.checkpoint import (
     Tensor,
     Weights,
 )
+from rigfit.checkpoints.failures import MissingModel, UnreadableModel
+from rigfit.checkpoints.reading import read_checkpoint
 
 __all__ = [
     "Attention",
@@ -25,10 +27,13 @@ __all__ = [
     "Experts",
     "LatentAttention",
     "Layer",
+    "MissingModel",
     "Projector",
     "Quantization",
     "Recurrent",
     "Shape",
     "Tensor",
+    "UnreadableModel",
     "Weights",
+    "read_checkpoint",
 ]

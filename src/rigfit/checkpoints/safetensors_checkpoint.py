@@ -1,0 +1,163 @@
+"""A Checkpoint from a folder with config.json, and from as much more as the folder holds."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from rigfit.checkpoints.checkpoint import Checkpoint, Quantization, Shape, Tensor, Weights
+from rigfit.checkpoints.config_families import text_model
+from rigfit.checkpoints.config_modules import Module, list_modules
+from rigfit.checkpoints.config_shape import config_shape, draft_role, mtp_layers, shape_doubts
+from rigfit.checkpoints.failures import UnreadableModel
+from rigfit.checkpoints.fields import Fields
+from rigfit.checkpoints.folder import MAX_TABLE_BYTES, Folder
+from rigfit.checkpoints.quantization_config import Rules, Scheme, read_rules
+from rigfit.checkpoints.safetensors_weights import estimated_weights, measured_weights, part_of
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+_QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
+_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.safetensors")
+_PLAIN_TYPES = {"float32": "f32", "float16": "f16", "F32": "f32", "F16": "f16", "BF16": "bf16"}
+_METHOD_NAMES = {
+    "awq": "AWQ",
+    "gptq": "GPTQ",
+    "auto-round": "AutoRound",
+    "modelopt": "ModelOpt",
+    "fp8": "",
+    "mxfp4": "",
+}
+
+
+def read_safetensors_checkpoint(reference: str, folder: Folder) -> Checkpoint:
+    config = Fields(folder.document(CONFIG), folder.ranges(CONFIG).label)
+    model, draft = text_model(config), draft_role(config)
+    shards = weight_files(folder)
+    tensors = tuple(tensor for header in folder.headers(shards) for tensor in header.tensors)
+    index = Fields({} if tensors else folder.document(INDEX, MAX_TABLE_BYTES), f"{folder.label}/{INDEX}")
+    names = [tensor.name for tensor in tensors] or list(index.section("weight_map").values)
+    shape = _with_stored_mtp(config_shape(model), model, names)
+
+    rules = read_rules(_quantization_settings(folder, config, model))
+    modules = [(module, rules and rules.scheme_for(module)) for module in list_modules(config, model, shape, draft)]
+    plain = _plain_format(model, tensors)
+    weights = estimated_weights(modules, 32 if plain == "f32" else 16, _indexed_size(index))
+    if tensors:
+        weights = measured_weights(tensors, len(shape.layers), weights.parameters if rules else None)
+    quantization = _quantization(rules, modules, plain, weights)
+
+    doubts = shape_doubts(model)
+    if quantization.format == "unknown" and weights.source == "config":
+        doubts.append(f"The quantization method {quantization.method} is not known, so the weights' size is a guess.")
+    return Checkpoint(
+        reference=reference,
+        format="safetensors",
+        architecture=model.text("model_type") or "unknown",
+        shape=shape,
+        weights=weights,
+        quantization=quantization,
+        fingerprint=folder.fingerprint([CONFIG, *(shards or folder.files.keys() & {INDEX})]),
+        path=folder.path(),
+        tensors=tensors,
+        settings=config.values,
+        chat_template=chat_template(folder),
+        draft=draft,
+        doubts=tuple(doubts),
+    )
+
+
+def weight_files(folder: Folder) -> list[str]:
+    """The files that an engine would load: none for a folder of settings alone, and never an incomplete set."""
+    present = sorted(name for name in folder.files if name.endswith(".safetensors") and "/" not in name)
+    present = [name for name in present if not name.startswith("._")]
+    # Mistral publishes its weights twice, and `consolidated` is the copy in its own layout.
+    present = [name for name in present if not name.startswith("consolidated")] or present
+    if not present or present == ["model.safetensors"]:
+        return present
+    numbered = [match for name in present if (match := _SHARD.fullmatch(name))]
+    # An index can run to megabytes. A whole numbered set with nothing beside it needs none.
+    if (
+        len(numbered) == len(present)
+        and {(match[1], int(match[3])) for match in numbered} == {(numbered[0][1], len(present))}
+        and int(numbered[0][2]) == 1
+    ):
+        return present
+    mapped = Fields(folder.document(INDEX, MAX_TABLE_BYTES), INDEX).section("weight_map").values
+    listed = sorted({name for name in mapped.values() if isinstance(name, str)})
+    if not listed and numbered and int(numbered[0][2]):
+        stem, total = numbered[0][1], numbered[0][3]
+        listed = [f"{stem}-{number:05}-of-{total}.safetensors" for number in range(1, int(total) + 1)]
+    folder.require(listed)
+    return listed or present
+
+
+def chat_template(folder: Folder) -> str | None:
+    """Only a hint for choosing parsers, so a damaged tokenizer does not stop a plan."""
+    with suppress(UnreadableModel):
+        if "chat_template.jinja" in folder.files:
+            return folder.text("chat_template.jinja")
+        for name in ("tokenizer_config.json", "chat_template.json"):
+            template = folder.document(name).get("chat_template")
+            if isinstance(template, list):
+                named = (item for item in template if isinstance(item, dict) and item.get("name") == "default")
+                template = next(named, {}).get("template")
+            if isinstance(template, str):
+                return template
+    return None
+
+
+def _with_stored_mtp(shape: Shape, model: Fields, names: Collection[str]) -> Shape:
+    """Exports drop the MTP layers and keep their count, and Qwen3-Next has one that its config does not mention."""
+    if not names:
+        return shape
+    trunk = len(shape.layers)
+    marks = ("mtp", f"layers.{trunk}.")
+    if not any(part_of(name, trunk) == "mtp" for name in names if marks[0] in name or marks[1] in name):
+        return replace(shape, mtp_layers=())
+    return replace(shape, mtp_layers=shape.mtp_layers or mtp_layers(model, 1))
+
+
+def _quantization_settings(folder: Folder, config: Fields, model: Fields) -> Fields:
+    keys = ("quantization_config", "compression_config")
+    stated = config.section(*keys).over(model.section(*keys).values)
+    beside = next((name for name in _QUANTIZATION_FILES if name in folder.files), None)
+    # ModelOpt's own file has the KV setting even where config.json has the rest.
+    return (
+        stated.over(folder.document(beside)) if beside and (not stated.values or beside.startswith("hf_")) else stated
+    )
+
+
+def _indexed_size(index: Fields) -> int | None:
+    size_bytes = int(index.section("metadata").number("total_size"))
+    return size_bytes if size_bytes > 0 else None
+
+
+def _plain_format(model: Fields, tensors: Sequence[Tensor]) -> str:
+    """The type of the weights that are not quantized."""
+    stored = Counter[str]()
+    for tensor in tensors:
+        if tensor.type in _PLAIN_TYPES:
+            stored[tensor.type] += tensor.size_bytes
+    return _PLAIN_TYPES.get(stored.most_common(1)[0][0] if stored else model.text("dtype", "torch_dtype"), "bf16")
+
+
+def _quantization(
+    rules: Rules | None, modules: Sequence[tuple[Module, Scheme | None]], plain: str, weights: Weights
+) -> Quantization:
+    """A mixed checkpoint takes the format that covers the most weights, and its label names them all."""
+    bits = 8 * weights.total_bytes / max(1, weights.parameters)
+    covered = Counter[Scheme]()
+    for module, scheme in modules:
+        if scheme is not None:
+            covered[scheme] += module.parameters
+    fp8_kv = rules is not None and rules.fp8_kv
+    if rules is None or not covered:
+        if bits < 12:
+            return Quantization("unknown", f"{bits:.1f} bits, scheme not stated", bits, fp8_kv=fp8_kv)
+        return Quantization(plain, plain.upper(), bits, fp8_kv=fp8_kv)
+    schemes = [scheme for scheme, _ in covered.most_common()]
+    labels = " + ".join(dict.fromkeys(scheme.label for scheme in schemes))
+    label = f"{_METHOD_NAMES.get(rules.method, rules.method)} {labels}".strip()
+    return Quantization(schemes[0].format, label, bits, rules.method, schemes[0].group_size, fp8_kv)
