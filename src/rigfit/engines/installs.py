@@ -1,0 +1,127 @@
+"""The folders that engines are installed into: side by side, one writer at a time, and whole or absent."""
+
+import fcntl
+import json
+import os
+import shutil
+import subprocess
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rigfit.errors import RigfitError
+from rigfit.files import data_dir, write_atomically, write_failure
+from rigfit.progress import Report, Step
+
+_RECEIPT = "rigfit-install.json"
+_QUOTED_LINES = 12
+
+
+class StepFailed(RigfitError):
+    """A program that an install ran. `output` is the end of what it printed."""
+
+    def __init__(self, cause: str, remedy: str = "", output: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.output = output
+
+
+def home(kind: str) -> Path:
+    return data_dir() / "engines" / kind
+
+
+def receipt(folder: Path) -> Mapping[str, str] | None:
+    """What was installed there. It is written last, so a folder without one is the remains of a killed install."""
+    try:
+        facts = json.loads((folder / _RECEIPT).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return facts if isinstance(facts, dict) else None
+
+
+def receipts(kind: str) -> dict[Path, Mapping[str, str]]:
+    return {folder: facts for folder in sorted(home(kind).glob("*")) if (facts := receipt(folder)) is not None}
+
+
+@contextmanager
+def locked(kind: str, report: Report) -> Iterator[None]:
+    """Whoever gets the lock second should look again at what is installed."""
+    try:
+        home(kind).mkdir(parents=True, exist_ok=True)
+        lock = (home(kind).parent / f".{kind}.lock").open("w")
+    except OSError as failure:
+        raise write_failure(home(kind), failure) from failure
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            report(Step(f"Waiting for another install of {kind}"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def filling(folder: Path, facts: Mapping[str, str]) -> Iterator[None]:
+    """Fill `folder` in place, because environments record their own path. It vanishes unless the block succeeds."""
+    try:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        yield
+        write_atomically(folder / _RECEIPT, json.dumps(dict(facts)))
+    except OSError as failure:
+        raise write_failure(folder, failure) from failure
+    finally:
+        if receipt(folder) is None:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def run_step(
+    title: str,
+    argv: Sequence[str],
+    remedy: str,
+    env: Mapping[str, str] | None = None,
+    on_line: Callable[[str], bool] = lambda line: False,
+) -> None:
+    """Run a program to its end; if this is interrupted, end its descendants too.
+
+    A line for which `on_line` returns True is progress, and is left out of any error.
+    """
+    last_lines: deque[str] = deque(maxlen=_QUOTED_LINES)
+    try:
+        process = subprocess.Popen(
+            argv,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **(env or {})},
+            text=True,
+            errors="replace",
+        )
+    except OSError as failure:
+        raise StepFailed(f"{title} failed: cannot run {argv[0]}: {failure.strerror}.", f"Install {argv[0]}.") from None
+    with process:
+        try:
+            last_lines.extend(line.rstrip() for line in process.stdout or () if line.strip() and not on_line(line))
+            status = process.wait()
+        finally:
+            end_with_descendants(process)
+    if status != 0:
+        output = "\n".join(f"  {line}" for line in last_lines)
+        if "No space left on device" in output:
+            remedy = "The disk is full. Free some space, or point RIGFIT_HOME at a larger disk."
+        raise StepFailed(f"{title} failed:\n{output}", remedy, output)
+
+
+def end_with_descendants(process: "subprocess.Popen[str]") -> None:
+    if process.poll() is not None:
+        return
+    import psutil
+
+    with suppress(psutil.Error):
+        root = psutil.Process(process.pid)
+        root.suspend()  # so that it starts nothing between the listing and the kill
+        for descendant in root.children(recursive=True):
+            with suppress(psutil.Error):
+                descendant.kill()
+    process.kill()
+    process.wait()

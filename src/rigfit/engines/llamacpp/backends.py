@@ -1,0 +1,76 @@
+"""Which back end suits which GPUs, which GPUs a build can use, and how to show it only some of them."""
+
+from collections.abc import Mapping, Sequence
+
+from rigfit.engines.engine import Build
+from rigfit.hardware import Gpu, Machine, visible_gpus
+
+_BY_VENDOR = {
+    "nvidia": ("cuda", "vulkan"),
+    "amd": ("rocm", "vulkan"),
+    "apple": ("metal",),
+    "intel": ("vulkan", "sycl"),
+    "unknown": ("vulkan",),
+}
+_VULKAN_DEVICES = "GGML_VK_VISIBLE_DEVICES"
+
+
+def suitable_backends(machine: Machine) -> tuple[str, ...]:
+    """Best first, ending in `cpu`."""
+    if not machine.gpus:
+        return ("cpu",)
+    largest = max(machine.gpus, key=lambda gpu: (not gpu.integrated, gpu.memory_bytes))
+    if largest.vendor == "amd" and largest.integrated:
+        return ("vulkan", "rocm", "cpu")  # packaged ROCm libraries often lack kernels for integrated GPUs
+    return (*_BY_VENDOR[largest.vendor], "cpu")
+
+
+def backend_for(machine: Machine, build: Build) -> str:
+    """A described machine is planned as described, whatever the program at hand was built for."""
+    suitable = suitable_backends(machine)
+    if build.backend is None or (not machine.probed and build.backend not in suitable[:-1]):
+        return suitable[0] if machine.probed or not machine.gpus else _vendor_backend(machine.gpus, suitable)
+    return build.backend
+
+
+def usable_gpus(machine: Machine, build: Build) -> tuple[Gpu, ...]:
+    backend = backend_for(machine, build)
+    return tuple(gpu for gpu in machine.gpus if backend in _BY_VENDOR[gpu.vendor])
+
+
+def seen_gpus(machine: Machine, build: Build, env: Mapping[str, str]) -> tuple[Gpu, ...]:
+    """The devices that the engine lists under this environment, in its order."""
+    usable = usable_gpus(machine, build)
+    if _VULKAN_DEVICES in env and backend_for(machine, build) == "vulkan":
+        listed = [word for word in env[_VULKAN_DEVICES].replace(",", " ").split() if word.isdecimal()]
+        by_number = {str(_vulkan_number(gpu)): gpu for gpu in usable}
+        return tuple(by_number[word] for word in dict.fromkeys(listed) if word in by_number)
+    if backend_for(machine, build) == "vulkan":
+        return usable
+    return tuple(gpu for gpu in visible_gpus(machine, env) if gpu in usable)
+
+
+def select_devices(gpus: Sequence[Gpu], build: Build) -> tuple[str, ...]:
+    possible = _BY_VENDOR[gpus[0].vendor] if gpus else (build.backend or "cpu",)
+    backend = build.backend if build.backend in possible else possible[0]
+    indices = ",".join(str(gpu.index) for gpu in gpus)
+    match backend:
+        case "cuda":
+            return ("CUDA_DEVICE_ORDER=PCI_BUS_ID", f"CUDA_VISIBLE_DEVICES={indices}")
+        case "rocm":
+            return (f"HIP_VISIBLE_DEVICES={indices or -1}",)
+        case "vulkan":
+            return (f"{_VULKAN_DEVICES}={','.join(str(_vulkan_number(gpu)) for gpu in gpus)}",)
+        case "sycl" if gpus:
+            return (f"ONEAPI_DEVICE_SELECTOR=level_zero:{indices}",)
+    return ()
+
+
+def _vendor_backend(gpus: Sequence[Gpu], suitable: Sequence[str]) -> str:
+    """The one that `select_devices` writes settings for when the build does not say."""
+    return next(_BY_VENDOR[gpu.vendor][0] for gpu in gpus if suitable[0] in _BY_VENDOR[gpu.vendor])
+
+
+def _vulkan_number(gpu: Gpu) -> int:
+    """Vulkan counts all vendors' devices together. Its order is the loader's, which is taken to be PCI order."""
+    return int(gpu.pool.removeprefix("gpu"))

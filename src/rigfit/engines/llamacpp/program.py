@@ -1,0 +1,196 @@
+"""Asks a llama-server what it is: its flags from `--help`, its version, and the devices that it can use."""
+
+import hashlib
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from rigfit.engines.engine import Build
+from rigfit.engines.installs import end_with_descendants
+from rigfit.errors import RigfitError
+from rigfit.files import data_dir, write_atomically
+
+KIND = "llama.cpp"
+
+_QUESTIONS = ("--help", "--version", "--list-devices")
+_PATIENCE_SECONDS = 30  # a GPU back end starts its driver even to print help
+# Answers are kept while the files stay the same, but not for ever: drivers come and go, and so does whatever
+# a wrapper runs.
+_BINARY_ANSWER_SECONDS = 3600
+_WRAPPER_ANSWER_SECONDS = 10
+_DEVICE_VARIABLE = re.compile(r"VISIBLE_DEVICES|^(GGML|VK|HSA|ONEAPI)_|^LD_")
+_FLAG_NAMES = re.compile(r"(?:--?[A-Za-z][\w.-]*,\s*)*--?[A-Za-z][\w.-]*")
+_DEVICE = re.compile(r"^\s+(CUDA|ROCm|Vulkan|MTL|Metal|SYCL)\d*: ", re.MULTILINE)
+_FIX_THE_COMMAND = "Correct `command:` under `engines:`, or leave it out and rigfit installs llama.cpp."
+
+
+def ask(command: Sequence[str], env: Sequence[str] = ()) -> Build:
+    """Raises RigfitError if the program cannot run."""
+    settings = dict(setting.partition("=")[::2] for setting in env)
+    environment = {**os.environ, **settings}
+    program = _locate(command[0], environment)
+    command = (str(program), *command[1:])
+    files = _file_identities(command)
+    devices = sorted(item for item in environment.items() if _DEVICE_VARIABLE.search(item[0]))
+    record = data_dir() / "cache" / "llama-cpp-answers" / f"{_digest(command, files, devices)}.json"
+    wrapped = len(command) > 1 or _is_script(program)
+    answers = _recall(record, _WRAPPER_ANSWER_SECONDS if wrapped else _BINARY_ANSWER_SECONDS)
+    if answers is None:
+        answers = _ask_afresh(command, environment)
+        with suppress(RigfitError):
+            write_atomically(record, json.dumps(answers))
+    help_text, version_text, devices_text = answers
+    flags, choices = read_help(help_text)
+    version = _packaged_version(program) or read_version(version_text)
+    return Build(
+        KIND,
+        command,
+        version,
+        identity=f"{KIND}-{version}-{_digest(files, read_version(version_text), sorted(flags))}",
+        env=tuple(env),
+        flags=flags if "--model" in flags else None,
+        choices=choices,
+        backend=read_backend(devices_text),
+    )
+
+
+def read_help(text: str) -> tuple[frozenset[str], dict[str, tuple[str, ...]]]:
+    """The flags, and the values of those that list them. Flags that only announce their removal are left out."""
+    flags: set[str] = set()
+    choices = {}
+    for entry in re.split(r"\n(?=-)", text):
+        names = _FLAG_NAMES.match(entry)
+        if names is None or "has been removed" in " ".join(entry.split()):
+            continue
+        spellings = [name.strip() for name in names[0].split(",")]
+        flags.update(spellings)
+        if values := _listed_values(entry[names.end() :]):
+            choices.update(dict.fromkeys(spellings, values))
+    return frozenset(flags), choices
+
+
+def read_version(text: str) -> str:
+    """A build made outside git's history calls itself 0 or 1, so its commit says more."""
+    match = re.search(r"^version: (\S+)(?: \((?:.*commit )?(\w+)\))?", text, re.MULTILINE)
+    if match is None:
+        return "unknown"
+    return (match[2] or "unknown") if match[1] in ("0", "1") else match[1]
+
+
+def read_backend(text: str) -> str | None:
+    if "Available devices" not in text:
+        return None
+    match = _DEVICE.search(text)
+    return "cpu" if match is None else match[1].lower().replace("mtl", "metal")
+
+
+def _listed_values(description: str) -> tuple[str, ...]:
+    listed = re.match(r" [\[{<]?([a-z][a-z\d+_-]*(?:[,|][a-z][a-z\d+_-]*)+)[\]}>]?\s", description)
+    listed = listed or re.search(r"allowed values: ([\w, ]+)", description)
+    return tuple(re.split(r"\s*[,|]\s*", listed[1].strip())) if listed else ()
+
+
+def _locate(name: str, environment: Mapping[str, str]) -> Path:
+    if os.sep not in name:
+        found = shutil.which(name, path=environment.get("PATH"))
+        if found is None:
+            raise RigfitError(f"The engine {name} was not found on PATH.", _FIX_THE_COMMAND)
+        return Path(found).absolute()
+    path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises without permission)
+        raise RigfitError(f"The engine {path} is a directory.", f"Name the program, such as {path / 'llama-server'}.")
+    if not os.access(path, os.F_OK):
+        raise RigfitError(f"The engine {path} does not exist.", _FIX_THE_COMMAND)
+    if not os.access(path, os.X_OK):
+        raise RigfitError(f"The engine {path} is not executable.", f"Run: chmod +x {shlex.quote(str(path))}")
+    return path
+
+
+def _is_script(program: Path) -> bool:
+    with suppress(OSError), program.open("rb") as file:
+        return file.read(2) == b"#!"
+    return False
+
+
+def _file_identities(command: Sequence[str]) -> list[tuple[int, int]]:
+    identities = []
+    for word in command:
+        with suppress(OSError, ValueError):
+            if Path(word).is_file() and os.access(word, os.X_OK):
+                status = Path(word).stat()
+                identities.append((status.st_size, status.st_mtime_ns))
+    return identities
+
+
+def _packaged_version(program: Path) -> str | None:
+    record = next(program.resolve().parent.parent.glob("conda-meta/llama.cpp-*.json"), None)
+    return record.name.split("-")[1] if record else None
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _recall(record: Path, max_age_seconds: float) -> list[str] | None:
+    with suppress(OSError, ValueError, TypeError):
+        if 0 <= time.time() - record.stat().st_mtime < max_age_seconds:
+            help_text, version_text, devices_text = json.loads(record.read_bytes())
+            return [str(help_text), str(version_text), str(devices_text)]
+    return None
+
+
+def _ask_afresh(command: Sequence[str], environment: Mapping[str, str]) -> list[str]:
+    # A bad LLAMA_ARG_* value would fail even --help, and that is the command's fault rather than the program's.
+    environment = {name: value for name, value in environment.items() if not name.startswith("LLAMA_ARG_")}
+    with ThreadPoolExecutor(len(_QUESTIONS)) as pool:
+        replies = list(pool.map(lambda question: _run((*command, question), environment), _QUESTIONS))
+    status, help_text = replies[0]
+    if status != 0 and "--model" not in help_text:  # ik_llama.cpp prints its help and exits with 1
+        raise _crash(command, status, help_text)
+    return [text for _, text in replies]
+
+
+def _run(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[int, str]:
+    try:
+        process = subprocess.Popen(
+            argv,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=environment,
+            text=True,
+            errors="replace",
+        )
+    except OSError as failure:
+        remedy = "It may be built for another system, or be a script whose #! line is missing or wrong."
+        raise RigfitError(f"The engine {argv[0]} cannot be started: {failure.strerror}.", remedy) from None
+    with process:
+        try:
+            output, _ = process.communicate(timeout=_PATIENCE_SECONDS)
+        except subprocess.TimeoutExpired:
+            cause = f"The engine did not answer `{shlex.join(argv)}` within {_PATIENCE_SECONDS} s."
+            raise RigfitError(cause, "A wrapper must pass its arguments on to llama-server.") from None
+        finally:
+            end_with_descendants(process)
+    return process.returncode, output
+
+
+def _crash(command: Sequence[str], status: int, output: str) -> RigfitError:
+    ending = f"exited with status {status}" if status > 0 else f"was killed by a signal ({signal.strsignal(-status)})"
+    quoted = "".join(f"\n  {line[:300]}" for line in output.strip().splitlines()[-6:])
+    if status in (-signal.SIGILL, 128 + signal.SIGILL):
+        remedy = "It was built for a newer CPU. Build it on this machine: `source:` under `engines:` does that."
+    elif "shared librar" in output or "Library not loaded" in output:
+        remedy = "Install the library that it names, or set LD_LIBRARY_PATH in the engine's `env:`."
+    else:
+        remedy = "Repair or reinstall it. " + _FIX_THE_COMMAND
+    return RigfitError(f"The engine {shlex.join(command)} crashed: asked for --help, it {ending}.{quoted}", remedy)
