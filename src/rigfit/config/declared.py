@@ -1,0 +1,65 @@
+"""A declared entry's keys to a Wish."""
+
+import re
+
+from rigfit.config.commands import split_command
+from rigfit.config.model_keys import DECLARED_KEYS
+from rigfit.config.nodes import Node
+from rigfit.config.paths import located
+from rigfit.config.reading import Reading
+from rigfit.config.shapes import Section
+from rigfit.wishes import Offload, Speculation, Wish
+
+_DEVICE = re.compile(r"(?:gpu|cuda:?|rocm:?)?(\d{1,4})")
+WISH_FIELDS = frozenset(key.field for key in DECLARED_KEYS.values() if key.field)
+
+
+def read_wish(model: Section, reading: Reading) -> Wish:
+    is_local = not (model.get("hosts") or model.get("span"))
+    if not model["model"]:
+        raise model.at("model").error("`model` lists no candidate", "Name a file, a folder or org/repo.")
+    args = model.get("args", ())
+    return Wish(
+        candidates=tuple(_reference(text, model.at("model"), reading, is_local) for text in model["model"]),
+        devices=_devices(model),
+        offload=_offload(model.get("offload", "auto")),
+        speculation=_speculation(model.get("speculative"), reading, is_local),
+        args=split_command(args) if isinstance(args, str) else args,
+        **{name: value for name, value in model.fields().items() if name in WISH_FIELDS},
+    )
+
+
+def _reference(text: str, node: Node, reading: Reading, is_local: bool) -> str:
+    text = text.strip()
+    if not text or text[0] in "“‘„" or "\0" in text:
+        raise node.error(f"{text!r} names no model", "Name a file, a folder or org/repo, in straight quotes or none.")
+    return located(text, node, reading, is_local=is_local)
+
+
+def _devices(model: Section) -> tuple[str, ...]:
+    names = [name.strip().lower() for written in model.get("devices", ()) for name in written.split(",")]
+    if names in (["auto"], ["cpu"]):
+        return () if names == ["auto"] else ("cpu",)
+    devices = []
+    for name in names:
+        match = _DEVICE.fullmatch(name)
+        if match is None:
+            remedy = "Name GPUs as `rigfit hardware` does: [gpu0, gpu1]. For no GPU, write [cpu]."
+            raise model.at("devices").error(f"{name!r} is not a device", remedy)
+        devices.append(f"gpu{int(match[1])}")
+    if len(set(devices)) < len(devices):
+        raise model.at("devices").error("`devices` names a GPU twice", "Name each once.")
+    return tuple(devices)
+
+
+def _offload(setting: Section | str) -> Offload:
+    return Offload(**(setting.fields() if isinstance(setting, Section) else {"mode": setting}))  # type: ignore[arg-type]
+
+
+def _speculation(setting: Section | str | None, reading: Reading, is_local: bool) -> Speculation | None:
+    if not isinstance(setting, Section):
+        return None if setting is None else Speculation(setting)
+    if setting.get("method") in ("off", "none"):
+        return None
+    draft = _reference(setting["draft"], setting.at("draft"), reading, is_local) if "draft" in setting else None
+    return Speculation(draft=draft, **setting.fields())

@@ -1,0 +1,159 @@
+"""`${name}` substitution.
+
+Macros form a list, and each is substituted once, from the last to the first, so that one can use only those before
+it. Going straight to the last macro that a text mentions gives the same result at a cost that ignores the others.
+"""
+
+import re
+import sys
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rigfit.config import limits
+from rigfit.config.nodes import Node
+from rigfit.config.reading import Reading, suggestion
+from rigfit.config.scalars import Scalar, as_text, is_date
+from rigfit.config.secrets import is_secret
+from rigfit.memory import format_size
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,63}")
+_USE = re.compile(r"\$\{([A-Za-z0-9_-]+)\}")
+_RESERVED = {
+    "PORT": "${PORT} exists only in a model whose cmd uses it.",
+    "PID": "${PID} exists only in cmdStop.",
+    "MODEL_ID": "${MODEL_ID} exists only inside a model.",
+}
+_STEP_WORK = 256  # what a step and a use cost beside the text, counted in characters
+_USE_WORK = 32
+
+
+class _Macro(NamedTuple):
+    position: int
+    value: Scalar
+
+
+@dataclass(frozen=True, slots=True)
+class Macros:
+    known: Mapping[str, _Macro]
+    reading: Reading
+
+    @classmethod
+    def of_config(cls, definitions: Node | None, reading: Reading) -> "Macros":
+        values = _definitions(definitions, reading)
+        return cls({name: _Macro(position, value) for position, (name, value) in enumerate(values.items())}, reading)
+
+    def of_model(self, model_id: str, definitions: Node | None) -> "Macros":
+        """MODEL_ID comes first and the model's new names last. An override keeps the global's position."""
+        own = {"MODEL_ID": _Macro(-1, model_id)}
+        for position, (name, value) in enumerate(_definitions(definitions, self.reading).items(), len(self.known)):
+            own[name] = _Macro(self.known[name].position if name in self.known else position, value)
+        return Macros(ChainMap(own, self.known), self.reading)  # type: ignore[arg-type]  # it is only read
+
+    def of_port(self, port: int | None) -> "Macros":
+        return Macros({} if port is None else {"PORT": _Macro(0, port)}, self.reading)
+
+    def expanded(self, node: Node, key: str = "") -> Node:
+        value = node.value
+        if isinstance(value, str):
+            return node.holding(self._expanded_text(value, node)) if "${" in value else node
+        if isinstance(value, list):
+            return node.holding([self.expanded(item) for item in value])
+        if isinstance(value, dict):
+            children = {name: self.expanded(child, name) for name, child in value.items()}
+            return node.holding(self._expanded_keys(children) if key == "setParamsByID" else children)
+        return node
+
+    def reject_leftovers(self, node: Node, key: str, allowed: tuple[str, ...] = ()) -> None:
+        if isinstance(node.value, str):
+            self._reject_uses(node.value, node, allowed)
+        for item in node.value if isinstance(node.value, list) else ():
+            self.reject_leftovers(item, key, allowed)
+        for name, child in node.children.items():
+            if key == "setParamsByID":
+                self._reject_uses(name, child, allowed)
+            self.reject_leftovers(child, name, allowed)
+
+    def _reject_uses(self, text: str, node: Node, allowed: tuple[str, ...]) -> None:
+        for name in _USE.findall(text):
+            if name in allowed:
+                continue
+            if name in self.known and name != "MODEL_ID":
+                remedy = (
+                    f"A macro can use only those above it, so move `{name}` up. For a global macro to use a model's "
+                    "own, give that name a default among the global macros first."
+                )
+            else:
+                otherwise = f"Define it under `macros:`. For an environment variable, write ${{env.{name}}}."
+                remedy = _RESERVED.get(name) or suggestion(name, self.known, otherwise)
+            where = f" in model {self.reading.model}" if self.reading.model else ""
+            raise self.reading.locate(node, f"${{{name}}}").error(f"unknown macro ${{{name}}}{where}", remedy)
+
+    def _expanded_keys(self, children: dict[str, Node]) -> dict[str, Node]:
+        renamed: dict[str, Node] = {}
+        for written, child in children.items():
+            name = as_text(self._expanded_text(written, child))
+            if name in renamed:
+                raise child.error(f"two keys of setParamsByID both become {name!r}", "Remove or rename one of them.")
+            renamed[name] = child
+        return renamed
+
+    def _expanded_text(self, text: str, node: Node) -> Scalar:
+        """A text that is exactly one use takes that macro's type."""
+        before = sys.maxsize
+        while True:
+            uses = _USE.findall(text)
+            self._charge(node, work=len(text) + _STEP_WORK + _USE_WORK * len(uses))
+            candidates = [(macro, name) for name in set(uses) if (macro := self.known.get(name))]
+            remaining = [(macro, name) for macro, name in candidates if macro.position < before]
+            if not remaining:
+                return text
+            (before, value), name = max(remaining)
+            use, replacement = f"${{{name}}}", as_text(value)
+            if text == use and not isinstance(value, str):
+                return value
+            growth = uses.count(name) * (len(replacement) - len(use))
+            self._charge(node, work=_USE_WORK * len(candidates), growth=growth, length=len(text) + growth)
+            text = text.replace(use, replacement)
+
+    def _charge(self, node: Node, work: int, growth: int = 0, length: int = 0) -> None:
+        spent = self.reading.spent
+        spent.macro_work += work
+        spent.text += growth
+        if length > limits.MAX_VALUE_TEXT:
+            cause = f"macros grow this value past the limit of {format_size(limits.MAX_VALUE_TEXT)}"
+        elif spent.text > limits.MAX_TEXT:
+            cause = f"macros grow the config past the limit of {format_size(limits.MAX_TEXT)} of text"
+        elif spent.macro_work > limits.MAX_MACRO_WORK:
+            cause = f"expanding the macros passes the limit of {format_size(limits.MAX_MACRO_WORK)} of text read"
+        else:
+            return
+        raise node.error(cause, "Check for macros that each repeat an earlier one.")
+
+
+def _definitions(definitions: Node | None, reading: Reading) -> dict[str, Scalar]:
+    if definitions is None or definitions.value is None:
+        return {}
+    if not isinstance(definitions.value, dict):
+        raise definitions.error(f"`macros` is {definitions.kind}", "Write a mapping, with one `name: value` a line.")
+    if definitions.has_merge:
+        raise definitions.error("`<<` cannot stand directly inside `macros`", "Write `macros: *name`, or list them.")
+    values = {name: _definition(name, node) for name, node in definitions.value.items()}
+    reading.secrets |= {value for name, value in values.items() if isinstance(value, str) and is_secret(name, value)}
+    return values
+
+
+def _definition(name: str, node: Node) -> Scalar:
+    if not _NAME.fullmatch(name):
+        raise node.error(f"{name[:80]!r} cannot name a macro", "Use up to 63 letters, digits, _ and -.")
+    if name in _RESERVED:
+        raise node.error(f"the macro name {name} is reserved", "Choose another name.")
+    if node.value is None or isinstance(node.value, list | dict):
+        remedy = 'Give it text, a number, true or false. Write "" for nothing, and quote text that starts with { or [.'
+        raise node.error(f"the macro {name} is {node.kind}", remedy)
+    if is_date(node.word or ""):
+        raise node.error(f"the macro {name} is a date", "Put it in quotes.")
+    if isinstance(node.value, str) and f"${{{name}}}" in node.value:
+        raise node.error(f"the macro {name} uses itself", "Give one of the two another name.")
+    return node.value

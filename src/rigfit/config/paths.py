@@ -1,0 +1,22 @@
+"""Paths in rigfit's own keys. A written command's paths are never touched."""
+
+import os
+from pathlib import Path
+
+from rigfit.config.nodes import Node
+from rigfit.config.reading import Reading
+
+
+def located(text: str, node: Node, reading: Reading, *, is_local: bool) -> str:
+    """Expand `~`, and anchor a relative path at the file that names it. `org/repo` and `llama-server` are left alone.
+
+    What is meant for another host keeps its `~`, for that host to expand.
+    """
+    if text.startswith("~"):
+        if not is_local:
+            return text
+        home = reading.environ.get("HOME")
+        return home + text[1:] if home and text[1:2] in ("", "/") else os.path.expanduser(text)  # noqa: PTH111
+    beside = Path(node.file).absolute().parent / text
+    is_path = text.startswith(("./", "../")) or (text and not text.startswith("/") and os.path.exists(beside))  # noqa: PTH110
+    return os.path.normpath(beside) if is_path else text

@@ -1,0 +1,76 @@
+"""What is gathered while one config is read: its sources, its findings and how much of the limits it has used."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from rigfit.config import limits
+from rigfit.config.nodes import Node
+from rigfit.errors import ConfigError
+from rigfit.findings import Finding
+
+_MISTYPINGS = (
+    (re.compile(r"^ *\t"), "is indented with a tab, which YAML does not allow. Indent with spaces."),
+    (re.compile("[“”‘’„]"), "holds curly quotes, which quote nothing. Replace them with \" or '."),
+    (re.compile("\xa0"), "holds a non-breaking space. Replace it with an ordinary space."),
+)
+_MOST_CANDIDATES = 5000
+
+
+@dataclass(slots=True)
+class Reading:
+    environ: Mapping[str, str]
+    places: Sequence[tuple[str, str]] = ()  # each key of the language, with where it belongs
+    lines: dict[str, list[str]] = field(default_factory=dict)  # by file
+    variables: dict[str, str] = field(default_factory=dict)
+    secrets: set[str] = field(default_factory=set)
+    spent: limits.Spent = field(default_factory=limits.Spent)
+    findings: dict[tuple[str, str, int, str], Finding] = field(default_factory=dict)
+    model: str | None = None  # the entry that is being read
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.findings) >= limits.MAX_FINDINGS
+
+    def warn(self, code: str, node: Node, message: str) -> None:
+        """A line that many models share through an anchor is reported once."""
+        if not self.is_full:
+            finding = Finding(code, "warning", message, self.model, node.line, node.file)
+            self.findings.setdefault((code, node.file, node.line, message), finding)
+
+    def ignored(self, node: Node, key: str, reason: str) -> None:
+        self.warn("ignored-key", node, f"`{key}` has no effect: {reason}.")
+
+    def locate(self, node: Node, fragment: str, occurrence: int = 0) -> Node:
+        """`node`, moved to the line of its text that holds `fragment`. Comment lines are the last resort."""
+        first, last = node.span
+        lines = enumerate(self.lines[node.file][first - 1 : last], first) if first else ()
+        found = sorted((text.lstrip().startswith("#"), number) for number, text in lines if fragment in text)
+        return node._replace(line=found[min(occurrence, len(found) - 1)][1]) if found else node
+
+    def explained(self, failure: ConfigError) -> ConfigError:
+        """A tab or a curly quote is hard to see, and the error that it causes speaks of something else."""
+        lines = self.lines.get(failure.file or "", [])
+        text = lines[failure.line - 1] if failure.line and failure.line <= len(lines) else ""
+        for pattern, explanation in _MISTYPINGS:
+            if pattern.search(text) and "non-breaking" not in failure.cause:
+                return ConfigError(failure.cause, f"This line {explanation}", failure.file, failure.line)
+        return failure
+
+    def sorted_findings(self, mask: Callable[[str], str]) -> tuple[Finding, ...]:
+        ordered = sorted(self.findings.values(), key=lambda finding: (finding.file, finding.line))
+        return tuple(replace(finding, message=mask(finding.message)) for finding in ordered)
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    from difflib import get_close_matches
+
+    by_folded = {candidate.casefold()[:100]: candidate for candidate in islice(known, _MOST_CANDIDATES)}
+    found = get_close_matches(name.casefold()[:100], by_folded, 1, cutoff)
+    return by_folded[found[0]] if found else None
+
+
+def suggestion(name: str, known: Iterable[str], otherwise: str) -> str:
+    found = nearest(name, known)
+    return f"Did you mean `{found}`?" if found else otherwise
