@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from rigfit.findings import Finding
 from rigfit.memory import Controls, Fit, Launch
+from rigfit.planning.formats import Support
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,7 @@ class ModelFacts:
     tools: bool = False
     reasoning: bool = False
     embeddings: bool = False
+    bits_per_weight: float = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,3 +45,12 @@ class Plan:
     conversations_dir: str | None = None  # where the engine saves its slots; unique to checkpoint, build and layout
     files: tuple[str, ...] = ()  # the program and the weights: the plan is stale once one of them changes
     missing: tuple[str, ...] = ()  # what must be downloaded, converted or installed first, in words
+    gpus: tuple[str, ...] = ()  # in the engine's order
+    format_support: Support | None = None
+    offloaded_bytes: int = 0  # weights in RAM although a GPU is used
+    speculation: tuple[str, int] | None = None  # the method, and the tokens drafted
+    reference: str | None = None  # the candidate of a declared entry that this plan is for
+    ranking: str | None = None  # among several candidates, why it has its place
+
+    def has(self, code: str) -> bool:
+        return any(finding.code == code for finding in self.findings)

@@ -1,0 +1,56 @@
+"""A checked config for people: each model in full, and last, where the eye lands, one line for each."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rigfit.cli.fit_view import show_findings, show_plan, verdict, width_of
+from rigfit.findings import Finding
+from rigfit.hardware import Machine
+from rigfit.memory import RAM, format_size
+from rigfit.planning import Plan
+
+
+def show_check(
+    placed: Mapping[str, Mapping[str | None, Plan]],
+    machines: Mapping[str | None, Machine],
+    general: Sequence[Finding],
+    screen: Console,
+) -> None:
+    rows = [(host, plan) for by_host in placed.values() for host, plan in by_host.items()]
+    rule = Text(("-" if screen.options.ascii_only else "─") * width_of(screen), "dim")
+    for host, plan in rows:
+        if plan.launch.argv or plan.findings or plan.fit:
+            show_plan(plan, machines[host], screen, f"{plan.model} on {host}" if host else None)
+            screen.print(Text.assemble("\n", rule))
+    if len(rows) > 1:
+        screen.print(_overview(rows))
+    show_findings(general, screen, with_place=True)
+    counts = Counter(finding.severity for finding in (*general, *(f for _, plan in rows for f in plan.findings)))
+    totals = {"model": len(placed), "error": counts["error"], "warning": counts["warning"], "note": counts["note"]}
+    if general or len(rows) > 1:
+        screen.print()
+    screen.print(", ".join(f"{count} {word}{'s' * (count != 1)}" for word, count in totals.items()), style="bold")
+
+
+def _overview(rows: Sequence[tuple[str | None, Plan]]) -> Table:
+    in_fleet = any(host for host, _ in rows)
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column("model", overflow="fold")
+    for heading in ("host",) * in_fleet + ("fit", "context", "GPU", "RAM"):
+        table.add_column(heading, justify="left" if heading in ("host", "fit") else "right", no_wrap=True)
+    for host, plan in rows:
+        pools = plan.fit.pools if plan.fit else ()
+        sizes = [sum(pool.used_bytes for pool in pools if (pool.name == RAM) == in_ram) for in_ram in (False, True)]
+        is_external = not (plan.launch.argv or plan.findings or plan.fit)
+        table.add_row(
+            Text(plan.model),
+            *(Text(host or ""),) * in_fleet,
+            Text("external", "dim") if is_external else verdict(plan.fit),
+            f"{plan.fit.context:,}" if plan.fit and plan.fit.context else "",
+            *(format_size(size) if size else "" for size in sizes),
+        )
+    return table

@@ -1,0 +1,200 @@
+"""A Plan for people: in full, in a few lines, or as a row of a ranking."""
+
+import itertools
+import re
+import shlex
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from rigfit.cli.bars import bar, legend
+from rigfit.findings import Finding
+from rigfit.hardware import Machine
+from rigfit.memory import Fit, Launch, PoolUse, format_size
+from rigfit.planning import Plan
+from rigfit.planning.words import flag_groups
+
+_WIDEST = 100
+_LABEL = 10  # the column in which a row's text begins
+_VERDICTS = {"fits": ("fits", "bold green"), "tight": ("tight", "bold yellow"), "no": ("does not fit", "bold red")}
+_SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def show_plan(plan: Plan, machine: Machine, screen: Console, title: str | None = None) -> None:
+    _heading(plan, title or plan.model, screen)
+    if plan.fit:
+        screen.print()
+        _pools(plan.fit, machine, screen)
+    rows = list(_figures(plan))
+    for section in (rows, [("Why" if not n else "", f"- {reason}") for n, reason in enumerate(plan.reasons)]):
+        if section:
+            screen.print()
+        for label, text in section:
+            show_row(Text(label, "bold"), text, screen, hang=2 * text.startswith("- "))
+    if plan.launch.argv:
+        screen.print()
+        for line in command_lines(plan.launch, width_of(screen)):
+            screen.print(_safe(line, screen), style="cyan", soft_wrap=True)
+    show_findings(plan.findings, screen)
+
+
+def show_brief(plan: Plan, machine: Machine, screen: Console) -> None:
+    """For the moment before a launch: notes can wait."""
+    _heading(plan, plan.model, screen)
+    if plan.fit:
+        _pools(plan.fit, machine, screen)
+        if plan.fit.context:
+            show_row(Text("Context", "bold"), _context(plan.fit), screen)
+    show_findings([finding for finding in plan.findings if finding.severity != "note"], screen)
+
+
+def show_ranking(plans: Sequence[Plan], screen: Console) -> None:
+    for place, plan in enumerate(plans, 1):
+        name = Text(f"{place:>2}. {_safe(plan.reference or plan.model, screen)}", "bold" if place == 1 else "")
+        screen.print(Text.assemble(name, "  ", verdict(plan.fit)), soft_wrap=True)
+        if plan.fit and plan.facts:
+            parts = [plan.facts.quantization, format_size(plan.facts.size_bytes), plan.format_support]
+            parts += [f"{plan.fit.context:,} tokens" if plan.fit.context and plan.fit.verdict != "no" else None]
+            lines = [", ".join(filter(None, [*parts, _speed(plan)]))]
+            lines += [f"Behind the first: {plan.ranking}."] if place > 1 else []
+        else:
+            lines = [finding.message for finding in plan.findings if finding.severity != "note"]
+        for line in lines:
+            show_row(Text(), line, screen, indent=4, style="dim")
+    screen.print()
+
+
+def show_findings(findings: Iterable[Finding], screen: Console, *, with_place: bool = False) -> None:
+    for finding in findings:
+        place = ":".join(str(part) for part in (finding.file, finding.line) if part) if with_place else ""
+        about = "  ".join(filter(None, (place, finding.host if with_place else None)))
+        screen.print()
+        label = Text(finding.severity.ljust(_LABEL), _SEVERITY_STYLES[finding.severity])
+        screen.print(
+            Text.assemble(label, (finding.code, "bold"), (f"  {about}" if about else "", "dim")), soft_wrap=True
+        )
+        show_row(Text(), finding.message, screen)
+
+
+def show_row(label: Text, text: str, screen: Console, *, indent: int = _LABEL, hang: int = 0, style: str = "") -> None:
+    """Paths and flags are never broken, so that they can be copied."""
+    width = max(20, width_of(screen) - indent)
+    lines = textwrap.wrap(
+        _safe(text, screen), width, subsequent_indent=" " * hang, break_long_words=False, break_on_hyphens=False
+    )
+    for number, line in enumerate(lines):
+        start = Text.assemble(label, " " * (indent - len(label))) if not number else Text(" " * indent)
+        screen.print(Text.assemble(start, (line, style)), soft_wrap=True)
+
+
+def verdict(fit: Fit | None) -> Text:
+    return Text(*_VERDICTS[fit.verdict]) if fit else Text("unknown", "dim")
+
+
+def width_of(screen: Console) -> int:
+    return min(screen.width, _WIDEST)
+
+
+def command_lines(launch: Launch, width: int) -> list[str]:
+    """A shell command, broken between flags and never inside one."""
+    settings = [f"{name}={shlex.quote(value)}" for name, _, value in (pair.partition("=") for pair in launch.env)]
+    groups = [shlex.join(group) for group in flag_groups(launch.argv)]
+    lines = _filled(settings, width - 2) + _filled(groups, width - 2, "  ")
+    return [f"{line} \\" for line in lines[:-1]] + lines[-1:]
+
+
+def _filled(pieces: Sequence[str], width: int, hang: str = "") -> list[str]:
+    lines: list[str] = []
+    for piece in pieces:
+        if lines and len(lines[-1]) + 1 + len(piece) <= width:
+            lines[-1] += f" {piece}"
+        else:
+            lines.append(hang + piece if lines else piece)
+    return lines
+
+
+def _safe(text: str, screen: Console) -> str:
+    """Names come from files of any origin, and must not drive the terminal."""
+    return _CONTROL.sub("?", text).encode(screen.encoding, "replace").decode(screen.encoding)
+
+
+def _heading(plan: Plan, title: str, screen: Console) -> None:
+    basis = f" ({plan.fit.basis})" if plan.fit else ""
+    screen.print(Text.assemble((_safe(title, screen), "bold"), "  ", verdict(plan.fit), (basis, "dim")), soft_wrap=True)
+    parts = []
+    if facts := plan.facts:
+        count = facts.parameters
+        size = f"{count / 1e9:.3g}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
+        parts = [
+            f"{facts.architecture} {size if count else ''}".strip(),
+            facts.quantization,
+            format_size(facts.size_bytes),
+        ]
+    parts += [f"{plan.engine} {plan.engine_version}"] if plan.engine else []
+    show_row(Text(), ", ".join(parts), screen, indent=0, style="dim")
+
+
+def _pools(fit: Fit, machine: Machine, screen: Console) -> None:
+    """Cards that hold the same are drawn once."""
+    width, ascii_only = width_of(screen), screen.options.ascii_only
+
+    def look(pool: PoolUse) -> tuple[str, list[Text]]:
+        return _device_name(pool.name, machine), legend(pool)
+
+    for (device, _), equal in itertools.groupby(fit.pools, look):
+        pools = list(equal)
+        pool = pools[0]
+        name = Text.assemble((", ".join(each.name for each in pools), "bold"), f"  {_safe(device, screen)}")
+        share = Text(
+            f"{format_size(pool.used_bytes)} of {format_size(pool.capacity_bytes)}{' each' * (len(pools) > 1)}"
+        )
+        if (excess := pool.used_bytes - pool.capacity_bytes) > 0:
+            share.append(f", {format_size(excess)} over", "bold red")
+        screen.print(Text.assemble(name, " " * max(2, width - name.cell_len - share.cell_len), share), soft_wrap=True)
+        screen.print(bar(pool, width, ascii_only), soft_wrap=True)
+        line = Text()
+        for item in legend(pool, ascii_only):
+            if line and line.cell_len + 2 + item.cell_len > width:
+                screen.print(line)
+                line = Text()
+            line = Text("  ").join(filter(None, (line, item)))
+        screen.print(line)
+
+
+def _device_name(pool: str, machine: Machine) -> str:
+    if gpu := machine.gpu(pool):
+        return gpu.name
+    inside = [gpu.name for gpu in machine.gpus if gpu.shared]
+    return f"shared with the {inside[0]}" if inside else ""
+
+
+def _figures(plan: Plan) -> Iterable[tuple[str, str]]:
+    if plan.fit and plan.fit.context:
+        yield "Context", _context(plan.fit)
+    if speed := _speed(plan):
+        yield "Speed", f"{speed} for one stream, from memory bandwidth{', before speculation' * bool(plan.speculation)}"
+    if plan.load_seconds:
+        yield "Start", f"took {plan.load_seconds:.1f} s the last time"
+    if plan.ranking and plan.reference:
+        yield "Chosen", f"{plan.reference}: {plan.ranking}"
+    if plan.missing:
+        yield "To fetch", "; ".join(plan.missing)
+
+
+def _context(fit: Fit) -> str:
+    text = f"{fit.context:,} tokens"
+    if fit.context_range and fit.context_range[0] != fit.context_range[1]:
+        text += f" (between {fit.context_range[0]:,} and {fit.context_range[1]:,})"
+    if fit.concurrency and round(fit.concurrency, 1) > 1:
+        text += f"; the cache holds {round(fit.concurrency, 1):g} such requests"
+    return text
+
+
+def _speed(plan: Plan) -> str | None:
+    if plan.decode_tokens_per_s is None:
+        return None
+    slow, fast = (f"{speed:.0f}" if speed >= 10 else f"{speed:.1f}" for speed in plan.decode_tokens_per_s)
+    return f"{slow} to {fast} tokens/s"

@@ -1,0 +1,77 @@
+"""`rigfit pull`: download what a config needs."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from rigfit.cli.check import entry_named
+from rigfit.cli.plan_options import Hardware, Json, entry_for, machine_from, wish_from
+from rigfit.cli.terminal import console, print_json, progress_bars
+from rigfit.config import Config, Entry, load_config, mask
+from rigfit.errors import RigfitError, UsageError
+from rigfit.inventory import Inventory
+from rigfit.progress import Report
+
+_DEFAULT_CONFIG = Path("config.yaml")
+
+
+def command(
+    *models: str,
+    config: Path | None = None,
+    host: Annotated[str | None, Parameter(name="--as")] = None,
+    hardware: Hardware = None,
+    as_json: Json = False,
+) -> int:
+    """Download, convert and install what models need, so that no first request waits for it.
+
+    Parameters
+    ----------
+    models
+        IDs in the config, or hub references such as org/repo:QUANT. Default: every model in the config.
+    config
+        The config file. With no models named, the default is config.yaml.
+    host
+        In a fleet, the host that this machine is.
+    """
+    names = list(models)
+    if config is None and names and names[0].endswith((".yaml", ".yml")):
+        config = Path(names.pop(0))
+    loaded = load_config(config or _DEFAULT_CONFIG) if config or not names else Config()
+    if loaded.hosts and host is None:
+        raise UsageError("This config describes a fleet.", f"Say which host this is: --as {' or '.join(loaded.hosts)}.")
+    entries = [_entry(loaded, name) for name in names]
+    entries = entries or [entry for entry in loaded.models.values() if not entry.hosts or host in entry.hosts]
+    inventory = Inventory(loaded, host=host, hardware=machine_from(hardware))
+    with progress_bars() as report:
+        outcomes = {entry.id: _pull(entry, inventory, report) for entry in entries}
+    failed = {model: mask(outcome["error"], loaded.secrets) for model, outcome in outcomes.items() if outcome["error"]}
+    if as_json:
+        print_json({"models": {model: {**outcome, "error": failed.get(model)} for model, outcome in outcomes.items()}})
+    else:
+        for model in (model for model in outcomes if model not in failed):
+            fetched = "; ".join(outcomes[model]["fetched"])
+            console().print(f"{model}: {f'ready ({fetched})' if fetched else 'nothing to fetch'}", soft_wrap=True)
+    for model, cause in failed.items():
+        console(stderr=True).print(f"error: {model}: {cause}", soft_wrap=True)
+    return int(bool(failed))
+
+
+def _entry(config: Config, name: str) -> Entry:
+    if "/" in name and name not in config.models and name not in config.aliases:
+        return replace(entry_for(wish_from([name])), id=name)
+    return entry_named(config, name)
+
+
+def _pull(entry: Entry, inventory: Inventory, report: Report) -> dict[str, Any]:
+    """One model's failure does not stop the others."""
+    try:
+        wanted = inventory.plan(entry).missing
+        plan = inventory.pull(entry, report)
+    except RigfitError as failure:
+        return {"fetched": [], "error": str(failure)}
+    if plan.missing:
+        causes = " ".join(finding.message for finding in plan.findings if finding.severity == "error")
+        return {"fetched": [], "error": f"It does not fit, so it was not fetched. {causes}"}
+    return {"fetched": list(wanted), "error": None}

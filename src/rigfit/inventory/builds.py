@@ -1,0 +1,111 @@
+"""Which build of an engine a model would run on, each asked once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from rigfit.engines import ENGINES
+from rigfit.engines.engine import Build, Engine
+from rigfit.errors import RigfitError, UsageError
+from rigfit.findings import Finding, note
+from rigfit.hardware import Machine
+from rigfit.planning.commands import Recognised
+from rigfit.progress import Report
+from rigfit.wishes import EngineChoice
+
+
+@dataclass(frozen=True, slots=True)
+class Supply:
+    """An engine for declared models. Until it is there, `build` is an assumed one."""
+
+    choice: EngineChoice
+    build: Build
+    present: bool
+    trouble: RigfitError | None = None  # why the program that the config names cannot be used
+
+    @property
+    def engine(self) -> Engine:
+        return ENGINES[self.choice.kind]
+
+
+class Builds:
+    def __init__(self, choices: Mapping[str, EngineChoice], versions: Mapping[str, str], elsewhere: bool) -> None:
+        for kind in versions:
+            engine_of_kind(kind)
+        self._choices = choices
+        self._stated = {kind: ENGINES[kind].assume(version) for kind, version in versions.items()}
+        self._elsewhere = elsewhere
+        self._supplies: dict[str, Supply] = {}
+        self._inspected: dict[object, Build | None] = {}
+
+    def is_configured(self, kind: str) -> bool:
+        return kind in self._choices
+
+    def choice(self, name: str) -> EngineChoice:
+        if name in self._choices:
+            return self._choices[name]
+        return EngineChoice(name, engine_of_kind(name, tuple(self._choices)).kind)
+
+    def supply(self, name: str, machine: Machine) -> Supply:
+        if name not in self._supplies:
+            self._supplies[name] = self._find(self.choice(name), machine)
+        return self._supplies[name]
+
+    def install(self, supply: Supply, machine: Machine, report: Report) -> None:
+        if supply.trouble:
+            raise supply.trouble
+        build = supply.engine.install(supply.choice, machine, report)
+        self._supplies[supply.choice.name] = Supply(supply.choice, _for_machine(build, machine), True)
+
+    def run_by(self, command: Recognised, machine: Machine) -> tuple[Build, list[Finding]]:
+        """For a written command: the version that was stated, else the one that it would run, else the newest known."""
+        engine, invocation = command.engine, command.invocation
+        if engine.kind in self._stated:
+            return self._stated[engine.kind], []
+        if pinned := command.unwrapped.pins.get(engine.kind):
+            return engine.assume(pinned), []
+        program = invocation.program
+        if program and "/" in program[0] and invocation.image is None:
+            program = (command.unwrapped.host_path(program[0]) or program[0], *program[1:])
+        key = (engine.kind, program, invocation.image, invocation.env.get("PATH"), invocation.env.get("VIRTUAL_ENV"))
+        if key not in self._inspected:
+            self._inspected[key] = engine.inspect(replace(invocation, program=program))
+        build = self._inspected[key]
+        return (_for_machine(build, machine), []) if build else (engine.assume(), [assumed(engine.assume())])
+
+    def caveats(self, supply: Supply) -> list[Finding]:
+        guessed = not supply.present and not supply.choice.version and supply.choice.kind not in self._stated
+        return [assumed(supply.build)] if guessed else []
+
+    def _find(self, choice: EngineChoice, machine: Machine) -> Supply:
+        engine = engine_of_kind(choice.kind)
+        found, trouble = None, None
+        if choice.command or not self._elsewhere:
+            try:
+                found = engine.find(choice, machine)
+            except RigfitError as failure:
+                trouble = failure
+        if found and choice.kind not in self._stated:
+            return Supply(choice, _for_machine(found, machine), True)
+        build = self._stated.get(choice.kind) or engine.assume(choice.version)
+        command = found.command if found else choice.command or build.command
+        return Supply(choice, replace(build, command=command, env=choice.env), found is not None, trouble)
+
+
+def engine_of_kind(kind: str, configured: tuple[str, ...] = ()) -> Engine:
+    if kind not in ENGINES:
+        known = ", ".join(dict.fromkeys((*ENGINES, *configured)))
+        raise UsageError(f"There is no engine {kind!r}.", f"Choose one of: {known}.")
+    return ENGINES[kind]
+
+
+def assumed(build: Build) -> Finding:
+    message = (
+        f"No copy of {build.kind} could be asked for its version, so the figures are for {build.version}, the newest "
+        f"known. `--engine-version {build.kind}=VERSION` gives another's."
+    )
+    return note("engine-version-assumed", message)
+
+
+def _for_machine(build: Build, machine: Machine) -> Build:
+    """Whoever describes GPUs asks what they would do, even where the copy at hand was built without them."""
+    return replace(build, backend=None) if machine.gpus and not machine.probed and build.backend == "cpu" else build

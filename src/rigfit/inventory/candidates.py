@@ -1,0 +1,77 @@
+"""One way to serve a declared model: a checkpoint, the engine for it, and what is still to be fetched."""
+
+from dataclasses import dataclass
+
+from rigfit.checkpoints import Checkpoint, as_gguf
+from rigfit.errors import RigfitError
+from rigfit.hardware import Machine
+from rigfit.inventory.builds import Builds, Supply
+from rigfit.inventory.shelf import Shelf
+from rigfit.memory import format_size
+from rigfit.planning.formats import family_of, format_support
+from rigfit.wishes import Wish
+
+_EVERYWHERE = "llama.cpp"
+_FOR_SAFETENSORS = "vllm"
+
+
+@dataclass(frozen=True, slots=True)
+class Material:
+    """`served` is what the engine loads: the source itself, or its conversion to GGUF."""
+
+    source: Checkpoint
+    served: Checkpoint
+
+    @property
+    def missing(self) -> tuple[str, ...]:
+        if self.served.path is not None:
+            return ()
+        size = format_size(self.source.weights.total_bytes)
+        download = () if self.source.path else (f"download {self.source.reference} ({size})",)
+        return download if self.served is self.source else (*download, f"convert {self.source.reference} to GGUF")
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    supply: Supply
+    model: Material
+    draft: Material | None
+
+    @property
+    def materials(self) -> tuple[Material, ...]:
+        return (self.model, self.draft) if self.draft else (self.model,)
+
+    @property
+    def missing(self) -> tuple[str, ...]:
+        supply = self.supply
+        engine = () if supply.present or supply.choice.command else (f"install {supply.choice.name}",)
+        return (*engine, *(step for material in self.materials for step in material.missing))
+
+
+def gather(reference: str, wish: Wish, shelf: Shelf, builds: Builds, machine: Machine) -> Candidate:
+    checkpoint = shelf.read(reference)
+    supply = builds.supply(wish.engine or _default_engine(checkpoint, builds, machine), machine)
+    draft = shelf.read(wish.speculation.draft) if wish.speculation and wish.speculation.draft else None
+    return Candidate(supply, _material(checkpoint, supply), _material(draft, supply) if draft else None)
+
+
+def _default_engine(checkpoint: Checkpoint, builds: Builds, machine: Machine) -> str:
+    """Safetensors go to vLLM wherever it has a GPU to run on, or the operator has set it up; all else to llama.cpp."""
+    if checkpoint.format == "gguf":
+        return _EVERYWHERE
+    suitable = any(
+        format_support(_FOR_SAFETENSORS, "f16", [gpu]) == "native" or (family_of(gpu) is None and not gpu.catalogued)
+        for gpu in machine.gpus
+    )
+    return _FOR_SAFETENSORS if suitable or builds.is_configured(_FOR_SAFETENSORS) else _EVERYWHERE
+
+
+def _material(checkpoint: Checkpoint, supply: Supply) -> Material:
+    if checkpoint.format in supply.engine.formats:
+        return Material(checkpoint, checkpoint)
+    if "gguf" in supply.engine.formats:
+        return Material(checkpoint, as_gguf(checkpoint))
+    raise RigfitError(
+        f"{supply.choice.name} cannot load {checkpoint.reference}, which is a GGUF.",
+        "Leave the engine out, so that llama.cpp runs it, or name a safetensors checkpoint.",
+    )

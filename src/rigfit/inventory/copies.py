@@ -1,0 +1,75 @@
+"""The copies of each engine on this machine."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rigfit.engines import ENGINES
+from rigfit.engines.engine import Build, Invocation
+from rigfit.errors import RigfitError, UsageError
+from rigfit.files import write_failure
+from rigfit.inventory.builds import engine_of_kind
+from rigfit.store.ledger import living_pids
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    build: Build
+    folder: str | None = None  # None: rigfit did not install it
+
+    @property
+    def name(self) -> str | None:
+        return Path(self.folder).name if self.folder else None
+
+    def as_json(self) -> dict[str, Any]:
+        build = self.build
+        return {
+            "kind": build.kind,
+            "version": build.version,
+            "backend": build.backend,
+            "command": list(build.command),
+            "name": self.name,
+            "folder": self.folder,
+        }
+
+
+def copies() -> list[Copy]:
+    """For each engine, the one on PATH first, because that is the one that would be used."""
+    found = []
+    for engine in ENGINES.values():
+        program, *rest = engine.assume().command
+        if (path := shutil.which(program)) and (build := engine.inspect(Invocation((path, *rest), ()))):
+            found.append(Copy(build))
+        found += [Copy(build, folder) for folder, build in engine.installed()]
+    return found
+
+
+def remove_copy(kind: str, version: str | None) -> Copy:
+    installed = [Copy(build, folder) for folder, build in engine_of_kind(kind).installed()]
+    matches = [copy for copy in installed if version in (None, copy.name, copy.build.version)]
+    names = ", ".join(str(copy.name) for copy in installed) or "none"
+    if not matches:
+        raise RigfitError(f"rigfit has not installed {kind} {version or ''}".strip() + ".", f"Installed: {names}.")
+    if len(matches) > 1:
+        raise UsageError(f"Several copies of {kind} match.", f"Name one of: {names}.")
+    folder = Path(str(matches[0].folder))
+    if _in_use(folder):
+        raise RigfitError(f"A model is running on {folder}.", "Unload it first: rigfit unload")
+    try:
+        # Renamed first, so that an interrupted removal leaves nothing that looks like an engine.
+        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.removed")))
+    except OSError as failure:
+        raise write_failure(folder, failure) from failure
+    return matches[0]
+
+
+def _in_use(folder: Path) -> bool:
+    import psutil
+
+    for pid in living_pids():
+        with suppress(psutil.Error):
+            if any(Path(word).is_relative_to(folder) for word in psutil.Process(pid).cmdline()[:2]):
+                return True
+    return False

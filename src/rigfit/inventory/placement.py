@@ -1,0 +1,55 @@
+"""Which hosts of a fleet serve a model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from rigfit.config.values import Config, Entry
+from rigfit.findings import Finding, note
+from rigfit.hardware import Machine
+from rigfit.inventory.inventory import Inventory
+from rigfit.planning import Plan
+from rigfit.planning.assembly import assumptions
+
+
+def inventories(
+    config: Config, *, hardware: Machine | None, offline: bool, engine_versions: Mapping[str, str]
+) -> dict[str | None, Inventory]:
+    """One per host, as seen from any machine. A config without `hosts:` has the one host None, which is this machine."""
+    return {
+        host: Inventory(
+            config,
+            host=host,
+            hardware=None if host and config.hosts[host].hardware else hardware,
+            offline=offline,
+            engine_versions=engine_versions,
+            elsewhere=host is not None,
+        )
+        for host in list[str | None](config.hosts) or [None]
+    }
+
+
+def place(entry: Entry, hosts: Mapping[str | None, Inventory]) -> dict[str | None, Plan]:
+    """The entry's plan on each of its hosts, the preferred first.
+
+    Without `hosts:` those are the hosts where it fits, a slow fit last; failing that, those where it cannot be
+    judged; failing that, all of them, so that each can say what it lacks.
+    """
+    if named := entry.hosts or entry.span[:1]:
+        return {host: hosts[host].plan(entry) for host in named}
+    plans = {host: inventory.plan(entry) for host, inventory in hosts.items()}
+    fitting = [host for host, plan in plans.items() if plan.fit and plan.fit.verdict != "no"]
+    fitting.sort(key=lambda host: (not plans[host].gpus, plans[host].has("offload-is-slow")))
+    unjudged = [host for host, plan in plans.items() if plan.fit is None]
+    return {host: plans[host] for host in fitting or unjudged or plans}
+
+
+def host_findings(hosts: Mapping[str | None, Inventory]) -> list[Finding]:
+    """What had to be assumed about each machine."""
+    findings = []
+    for host, inventory in hosts.items():
+        assumed = assumptions(inventory.machine)
+        if host and inventory.machine.probed:
+            message = f"{host} has no `hardware:`, so it is taken to be like this machine. Paste in what `rigfit hardware --json` prints there."
+            assumed.append(note("hardware-assumed", message))
+        findings += [replace(finding, host=host) for finding in assumed]
+    return findings

@@ -1,0 +1,83 @@
+"""Checkpoints, each read once."""
+
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from rigfit.checkpoints import Checkpoint, MissingModel, Projector, read_checkpoint, variants
+from rigfit.engines.engine import Inputs
+from rigfit.engines.wrappers import Unwrapped
+from rigfit.errors import RigfitError
+
+_HUB_REFERENCE = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)([:@].+)?")
+_PARALLEL_READS = 8
+
+
+class Shelf:
+    def __init__(self, offline: bool) -> None:
+        self._offline = offline
+        self._read: dict[str, Checkpoint | RigfitError] = {}
+        self._variants: dict[str, tuple[str, ...]] = {}
+
+    def read(self, reference: str) -> Checkpoint:
+        outcome = self._outcome(reference)
+        if isinstance(outcome, RigfitError):
+            raise outcome
+        return outcome
+
+    def expand(self, references: Sequence[str]) -> tuple[str, ...]:
+        """Each quantization of each reference. Their headers are fetched side by side."""
+        for reference in references:
+            if reference not in self._variants:
+                try:
+                    self._variants[reference] = variants(reference, offline=self._offline)
+                except RigfitError as failure:
+                    self._variants[reference], self._read[reference] = (reference,), failure
+        expanded = tuple(dict.fromkeys(each for reference in references for each in self._variants[reference]))
+        if len(unread := [reference for reference in expanded if reference not in self._read]) > 1:
+            with ThreadPoolExecutor(_PARALLEL_READS) as readers:
+                list(readers.map(self._outcome, unread))
+        return expanded
+
+    def remember(self, checkpoint: Checkpoint) -> None:
+        self._read[checkpoint.reference] = checkpoint
+
+    def named_by(self, inputs: Inputs, command: Unwrapped) -> tuple[Checkpoint, Checkpoint | None]:
+        """The model and the draft that a written command loads."""
+        if inputs.model is None:
+            raise RigfitError("The command names no model.", "State its memory with `memory:`.")
+        reference = locate(inputs.model, command)
+        checkpoint = self.read(reference)
+        if inputs.projector:
+            checkpoint = replace(checkpoint, projector=_projector(Path(locate(inputs.projector, command))))
+        elif Path(reference).exists():  # an engine loads the projector beside a local file only when told to
+            checkpoint = replace(checkpoint, projector=None)
+        return checkpoint, self.read(locate(inputs.draft, command)) if inputs.draft else None
+
+    def _outcome(self, reference: str) -> Checkpoint | RigfitError:
+        if reference not in self._read:
+            try:
+                self._read[reference] = read_checkpoint(reference, offline=self._offline)
+            except RigfitError as failure:
+                self._read[reference] = failure
+        return self._read[reference]
+
+
+def locate(name: str, command: Unwrapped) -> str:
+    """What a command calls `name`, as a path on this host or a hub reference."""
+    path = command.host_path(name)
+    if _HUB_REFERENCE.fullmatch(name) and not (path and os.path.exists(path)):  # noqa: PTH110 (pathlib raises)
+        return name
+    if path is None:
+        raise MissingModel(f"{name} lies inside the container, on no folder of this host.", "Mount it with -v.")
+    return path
+
+
+def _projector(path: Path) -> Projector:
+    try:
+        return Projector(path.name, path.stat().st_size, str(path))
+    except OSError as failure:
+        raise MissingModel(f"Cannot read the projector {path}: {failure.strerror}.", "Check the path.") from failure

@@ -1,0 +1,108 @@
+"""Findings that hold whichever engine runs the model."""
+
+from rigfit.engines.engine import Assessment, Situation
+from rigfit.findings import Finding, error, note, warning
+from rigfit.hardware import Gpu
+from rigfit.memory import RAM, format_size
+from rigfit.planning.formats import SUPPORT_MEANINGS, Support, format_support, native_families
+from rigfit.planning.speculation import Drafting, may_lose
+from rigfit.planning.speed import decode_speed
+
+
+def advise(situation: Situation, assessment: Assessment, concurrency: int = 1) -> list[Finding]:
+    speculation = assessment.speculation
+    return [
+        *_format(situation, assessment),
+        *_offload(situation, assessment),
+        *(may_lose(drafting(situation, assessment, *speculation, concurrency)) if speculation else ()),
+        *_idle_devices(situation, assessment),
+        *_confidence(situation, assessment),
+    ]
+
+
+def used_gpus(situation: Situation, assessment: Assessment) -> list[Gpu]:
+    return [gpu for gpu in map(situation.machine.gpu, assessment.gpus) if gpu]
+
+
+def support_of(situation: Situation, assessment: Assessment) -> Support:
+    format = situation.checkpoint.quantization.format
+    return format_support(situation.build.kind, format, used_gpus(situation, assessment))
+
+
+def offloaded_bytes(situation: Situation, assessment: Assessment) -> int:
+    """Weights left in RAM beside a GPU of its own. The input embedding, which llama.cpp never moves, is not one."""
+    gpus = used_gpus(situation, assessment)
+    if not assessment.host_bytes_per_token or not gpus or any(gpu.shared for gpu in gpus):
+        return 0
+    in_ram = sum(pool.weights_bytes for pool in assessment.fit.pools if pool.name == RAM)
+    return max(0, in_ram - (situation.checkpoint.weights.embedding_bytes if assessment.host_computes else 0))
+
+
+def drafting(situation: Situation, assessment: Assessment, method: str, tokens: int, concurrency: int) -> Drafting:
+    has_experts = situation.checkpoint.shape.experts is not None
+    in_ram = has_experts and offloaded_bytes(situation, assessment) > 0
+    return Drafting(method, tokens, has_experts, in_ram, assessment.tensor_parallel, concurrency)
+
+
+def _format(situation: Situation, assessment: Assessment) -> list[Finding]:
+    quantization, engine = situation.checkpoint.quantization, situation.build.kind
+    support = support_of(situation, assessment)
+    devices = " and ".join(dict.fromkeys(gpu.name for gpu in used_gpus(situation, assessment))) or "the CPU"
+    statement = f"{quantization.label} is {support} on {devices}: {SUPPORT_MEANINGS[support]}."
+    native = native_families(engine, quantization.format)
+    if support == "weight-only" and quantization.format != "gguf":  # which is so on every device, as its users know
+        elsewhere = f" It is native on {', '.join(native)}." if native else " That is how this format is meant to run."
+        return [note("format-weight-only", statement + elsewhere)]
+    remedy = " A GGUF under llama.cpp, or a 16-bit or INT4 checkpoint, is likely to run better."
+    if support == "emulated":
+        return [warning("format-emulated", statement + remedy)]
+    if support == "unsupported":
+        return [error("format-unsupported", f"{statement} Use a GGUF of the usual types under llama.cpp.")]
+    return []
+
+
+def _offload(situation: Situation, assessment: Assessment) -> list[Finding]:
+    moved = offloaded_bytes(situation, assessment)
+    has_experts = situation.checkpoint.shape.experts is not None
+    if not moved or assessment.fit.verdict == "no":
+        return []
+    if assessment.host_computes and has_experts and moved <= situation.checkpoint.weights.expert_bytes * 1.01:
+        return []  # a token wakes few experts, which is why this is the way to run a large MoE on a small card
+    speed = decode_speed(situation.checkpoint, situation.machine, assessment)
+    expect = f": expect {speed[0]:.2g} to {speed[1]:.0f} tokens/s" if speed else ""
+    if assessment.host_computes:
+        how, remedy = "where the CPU computes them", "A smaller quantization or a shorter context would be faster."
+    else:
+        how = "and cross PCIe for every token"
+        remedy = "A GGUF under llama.cpp is the better choice: " + (
+            "the CPU computes the experts where they lie." if has_experts else "a smaller one may fit the GPU whole."
+        )
+    message = f"{format_size(moved)} of weights must move to RAM, {how}. That is slow{expect}. {remedy}"
+    return [warning("offload-is-slow", message)]
+
+
+def _idle_devices(situation: Situation, assessment: Assessment) -> list[Finding]:
+    unused = [gpu for gpu in situation.machine.gpus if gpu.pool not in assessment.gpus and not gpu.integrated]
+    idle = [gpu for gpu in unused if gpu.held_bytes < gpu.memory_bytes]
+    if not idle:
+        return []
+    free = sum(gpu.memory_bytes - gpu.held_bytes for gpu in idle)
+    message = (
+        f"This model runs on {', '.join(assessment.gpus) or 'the CPU'}, and leaves "
+        f"{', '.join(gpu.pool for gpu in idle)} idle: {format_size(free)} that other models can use."
+    )
+    return [note("idle-devices", message)]
+
+
+def _confidence(situation: Situation, assessment: Assessment) -> list[Finding]:
+    if assessment.fit.basis != "predicted":
+        return []
+    doubts = [*situation.checkpoint.doubts, *(situation.draft.doubts if situation.draft else ())]
+    doubts += dict.fromkeys(
+        f"{gpu.name} is not in the device catalogue, so its kernels, reserve and speed are unknown."
+        for gpu in used_gpus(situation, assessment)
+        if not gpu.catalogued
+    )
+    if not doubts:
+        return []
+    return [warning("lower-confidence", f"{' '.join(doubts)} Trust the figures less until a launch has measured them.")]

@@ -1,0 +1,62 @@
+"""From an appraised command to a Plan: the same for written and declared entries."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rigfit.config.values import Entry
+from rigfit.findings import Finding, note
+from rigfit.hardware import Machine
+from rigfit.memory import Launch
+from rigfit.planning.advice import advise, offloaded_bytes, support_of
+from rigfit.planning.experience import Appraisal
+from rigfit.planning.facts import facts_of
+from rigfit.planning.opaque import with_declared_memory
+from rigfit.planning.plan import Plan
+from rigfit.planning.speed import decode_speed
+
+_SEVERITIES = ("error", "warning", "note")
+
+
+def assemble(model: str, argv: Sequence[str], env: Sequence[str], appraisal: Appraisal, concurrency: int = 1) -> Plan:
+    subject, assessment = appraisal.subject, appraisal.assessment
+    situation = subject.situation
+    runs = assessment.fit.verdict != "no"
+    return Plan(
+        model=model,
+        launch=Launch(tuple(argv), tuple(env), assessment.claim, assessment.sleeping_claim, appraisal.key),
+        engine=subject.engine.kind,
+        engine_version=situation.build.version,
+        controls=subject.engine.controls,
+        fit=assessment.fit,
+        findings=(
+            *assessment.findings,
+            *subject.engine.lint(subject.invocation, situation.build),
+            *appraisal.findings,
+            *advise(situation, assessment, concurrency),
+        ),
+        facts=facts_of(situation.checkpoint),
+        decode_tokens_per_s=decode_speed(situation.checkpoint, situation.machine, assessment) if runs else None,
+        load_seconds=appraisal.load_seconds,
+        gpus=assessment.gpus,
+        format_support=support_of(situation, assessment),
+        offloaded_bytes=offloaded_bytes(situation, assessment),
+        speculation=assessment.speculation,
+    )
+
+
+def with_findings(plan: Plan, *findings: Finding) -> Plan:
+    return replace(plan, findings=(*plan.findings, *findings))
+
+
+def finish(plan: Plan, entry: Entry, machine: Machine, host: str | None) -> Plan:
+    """Let `memory:` have the last word, and say where each finding belongs, the gravest first."""
+    if entry.memory is not None:
+        plan = with_declared_memory(plan, entry.memory, machine)
+    placed = dict.fromkeys(
+        replace(finding, model=entry.id, line=entry.line, file=entry.file, host=host) for finding in plan.findings
+    )
+    return replace(plan, findings=tuple(sorted(placed, key=lambda finding: _SEVERITIES.index(finding.severity))))
+
+
+def assumptions(machine: Machine) -> list[Finding]:
+    return [note("hardware-assumed", sentence) for sentence in machine.assumptions]

@@ -1,0 +1,59 @@
+"""Which engine a command runs, and with what."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from rigfit.engines import ENGINES
+from rigfit.engines.engine import Engine, Invocation, Situation
+from rigfit.engines.wrappers import Unwrapped, unwrap
+
+
+@dataclass(frozen=True, slots=True)
+class Recognised:
+    engine: Engine
+    invocation: Invocation
+    unwrapped: Unwrapped
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """A command together with everything that its assessment rests on."""
+
+    engine: Engine
+    invocation: Invocation
+    situation: Situation
+
+
+def as_mapping(settings: Iterable[str]) -> dict[str, str]:
+    return dict(setting.partition("=")[::2] for setting in settings)
+
+
+def as_settings(env: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(f"{name}={value}" for name, value in env.items())
+
+
+def recognise(argv: Sequence[str], env: Mapping[str, str]) -> Recognised | None:
+    """None: an opaque command. An unknown wrapper is seen through when it ends its own options with `--`."""
+    unwrapped = unwrap(argv, env)
+    for engine in ENGINES.values():
+        program = engine.recognise(unwrapped.argv, unwrapped.image) if unwrapped.argv or unwrapped.image else None
+        if program is not None:
+            invocation = Invocation(program, unwrapped.argv[len(program) :], unwrapped.env, unwrapped.image)
+            return Recognised(engine, invocation, unwrapped)
+    if unwrapped.image is None and "--" in unwrapped.argv and not unwrapped.argv[0].endswith(_ELSEWHERE):
+        return recognise(unwrapped.argv[unwrapped.argv.index("--") + 1 :], unwrapped.env)
+    return None
+
+
+_ELSEWHERE = ("ssh", "kubectl", "srun", "docker", "podman", "lxc", "incus")
+"""Wrappers whose command sees another machine's files and memory."""
+
+
+def subject_of(engine: Engine, argv: Sequence[str], env: Sequence[str], situation: Situation) -> Subject:
+    """For a command that was written for `situation.build`, whose program may be a wrapper under any name."""
+    recognised = recognise(argv, as_mapping(env))
+    if recognised and recognised.engine is engine:
+        return Subject(engine, recognised.invocation, situation)
+    plain = (*engine.assume().command, *argv[len(situation.build.command) :])
+    program = engine.recognise(plain) or ()
+    return Subject(engine, Invocation(program, plain[len(program) :], as_mapping(env)), situation)

@@ -1,0 +1,214 @@
+"""The command for a declared model: the one that worked before, else a new one, lowered after running out of memory."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rigfit.config.values import Entry
+from rigfit.engines.engine import Engine, Experience, Goal, Proposal, Situation
+from rigfit.errors import RigfitError
+from rigfit.findings import Finding, note, warning
+from rigfit.memory import GIB, MIB, RAM, Observation, format_size
+from rigfit.planning.advice import drafting, offloaded_bytes
+from rigfit.planning.assembly import assemble, with_findings
+from rigfit.planning.commands import as_mapping, as_settings, subject_of
+from rigfit.planning.devices import alternatives, is_device_setting
+from rigfit.planning.experience import (
+    Appraisal,
+    appraise,
+    checkpoint_key,
+    devices_key,
+    digest,
+    launch_key,
+    overhead_correction,
+)
+from rigfit.planning.plan import Plan
+from rigfit.planning.speculation import known_losses
+from rigfit.planning.words import new_flags
+from rigfit.wishes import Speculation, Wish
+
+_RESERVE_STEP_BYTES = 768 * MIB  # per failure: about the error of an overhead estimate
+_SHORTEST_CONTEXT = 512
+_ROOM_WORTH_A_NEW_PLAN_BYTES = {"gpu": GIB, RAM: 4 * GIB}  # other programs' use of RAM wanders more
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """A command that was tried for a goal."""
+
+    goal: str  # `goal_key`
+    worked: bool
+    argv: Sequence[str]
+    env: Sequence[str]
+    context: int | None = None
+    reasons: Sequence[str] = ()
+    lowered: str | None = None  # what was given up to make it work
+
+
+@dataclass(frozen=True, slots=True)
+class Past:
+    """Both oldest first."""
+
+    observations: Sequence[Observation] = ()
+    attempts: Sequence[Attempt] = ()
+
+
+def goal_key(entry: Entry, situation: Situation, conversations_root: str | None) -> str:
+    """Changes when the operator or the machine changes what a command must be, and not when free memory wanders."""
+    machine, build = situation.machine, situation.build
+    devices = devices_key(machine, [gpu.pool for gpu in machine.gpus]), machine.ram.total_bytes // GIB
+    asked = entry.wish, entry.id, entry.aliases, entry.env, conversations_root
+    return digest(
+        asked, build.identity, build.command, build.env, situation.checkpoint.path, checkpoint_key(situation), devices
+    )
+
+
+def plan_declared(
+    entry: Entry, wish: Wish, engine: Engine, situation: Situation, past: Past, conversations_root: str | None
+) -> Plan:
+    key = goal_key(entry, situation, conversations_root)
+    attempts = [attempt for attempt in past.attempts if attempt.goal == key]
+    goal = Goal(wish, (entry.id, *entry.aliases))
+    if conversations_root and wish.save_conversations and engine.controls.save_slot:
+        goal = replace(goal, conversations_dir=_UNDECIDED)
+
+    def appraised(attempt: Attempt) -> Appraisal:
+        return appraise(entry.id, subject_of(engine, attempt.argv, attempt.env, situation), past.observations)
+
+    choice = attempts[-1] if attempts and attempts[-1].worked else None
+    appraisal = appraised(choice) if choice else None
+    if choice is None or appraisal is None or not _worth_keeping(appraisal, past.observations):
+        failures = [attempt for attempt in attempts if not attempt.worked]
+        proposal, lowered = _propose(engine, goal, situation, past.observations, failures)
+        folder = _conversations_dir(conversations_root or "", entry.id, situation, proposal)
+        argv = [word.replace(_UNDECIDED, folder) for word in proposal.argv]
+        choice = Attempt(key, False, argv, _environment(entry, situation, proposal), None, proposal.reasons, lowered)
+        appraisal = _with_findings_of(proposal, appraised(choice))
+
+    plan = assemble(entry.id, choice.argv, choice.env, appraisal, wish.concurrency)
+    plan = replace(
+        plan,
+        reasons=tuple(choice.reasons),
+        alternatives=() if wish.devices else alternatives(plan.launch, appraisal),
+        conversations_dir=next(
+            (w for w in choice.argv if conversations_root and w.startswith(conversations_root)), None
+        ),
+    )
+    if choice.lowered:
+        plan = with_findings(plan, warning("lowered-after-out-of-memory", choice.lowered))
+    if wish.speculation is None and not plan.has("speculation-available"):
+        plan = with_findings(plan, *_offer_speculation(goal, plan, appraisal))
+    return plan
+
+
+_UNDECIDED = "<conversations>"
+"""Stands for the folder while a command is sought, because the folder's name depends on the cache layout."""
+
+
+def _conversations_dir(root: str, model: str, situation: Situation, proposal: Proposal) -> str:
+    layout = digest(model, situation.build.identity, checkpoint_key(situation), proposal.assessment.memory_flags)
+    return posixpath.join(root, re.sub(r"[^A-Za-z0-9_-]+", "-", model)[:48] + "-" + layout)
+
+
+def _environment(entry: Entry, situation: Situation, proposal: Proposal) -> tuple[str, ...]:
+    """The operator's settings win. Their choice of devices has already narrowed the proposal's own."""
+    chosen = as_mapping(proposal.env)
+    devices = {name: value for name, value in chosen.items() if is_device_setting(name)}
+    return as_settings({**chosen, **as_mapping((*situation.build.env, *entry.env)), **devices})
+
+
+def _with_findings_of(proposal: Proposal, appraisal: Appraisal) -> Appraisal:
+    """A proposal's findings speak of `context:` and `offload:`, where those of the bare command speak of flags."""
+    proposed, assessed = proposal.assessment, appraisal.assessment
+    if proposed.fit.verdict != "no" and assessed.fit.basis == "measured":
+        return appraisal
+    if proposed.fit.verdict == "no" and assessed.fit.basis != "measured":
+        return replace(appraisal, assessment=proposed)
+    if assessed.fit.verdict == "no" or proposed.fit.verdict == "no":
+        return appraisal
+    return replace(appraisal, assessment=replace(assessed, findings=proposed.findings))
+
+
+def _worth_keeping(appraisal: Appraisal, observations: Sequence[Observation]) -> bool:
+    """A command that worked stays, unless it no longer fits or was made while other programs held much more."""
+    fit = appraisal.assessment.fit
+    first = next((seen for seen in observations if seen.key == appraisal.key and not seen.out_of_memory), None)
+    if fit.verdict == "no" or first is None:
+        return fit.verdict != "no"
+    return all(
+        then.held_bytes - now.held_bytes < _ROOM_WORTH_A_NEW_PLAN_BYTES[RAM if now.name == RAM else "gpu"]
+        for then, now in zip(first.predicted, fit.pools, strict=False)
+    )
+
+
+def _propose(
+    engine: Engine, goal: Goal, situation: Situation, observations: Sequence[Observation], failures: Sequence[Attempt]
+) -> tuple[Proposal, str | None]:
+    proposal = engine.propose(goal, situation)
+    correction = overhead_correction(launch_key(situation, proposal.assessment), observations)
+    if correction:
+        situation = replace(situation, experience=Experience(overhead_correction_bytes=correction))
+        proposal = engine.propose(goal, situation)
+    if not failures:
+        return proposal, None
+    lowered = _lower(engine, goal, situation, proposal, failures)
+    return lowered, _what_changed(situation, proposal, lowered)
+
+
+def _lower(engine: Engine, goal: Goal, situation: Situation, first: Proposal, failures: Sequence[Attempt]) -> Proposal:
+    """Keep more memory free. Where that costs nothing, the prediction was far off, so halve an automatic context."""
+    reserve = replace(situation.experience, reserve_bytes=len(failures) * _RESERVE_STEP_BYTES)
+    wary = replace(situation, experience=reserve)
+    proposal = engine.propose(goal, wary)
+    if proposal.assessment.fit.verdict == "no":
+        wary, proposal = situation, first
+    failed_context = min((failure.context for failure in failures if failure.context), default=None)
+    context = proposal.assessment.fit.context
+    if isinstance(goal.wish.context, int) or not failed_context or not context or context < failed_context:
+        return proposal
+    halved = max(failed_context // 2 // 256 * 256, min(_SHORTEST_CONTEXT, failed_context))
+    return engine.propose(replace(goal, wish=replace(goal.wish, context=halved)), wary)
+
+
+def _what_changed(situation: Situation, before: Proposal, after: Proposal) -> str | None:
+    if (before.argv, before.env) == (after.argv, after.env):
+        return None
+    old, new = before.assessment, after.assessment
+    changes = []
+    if old.fit.context and new.fit.context and old.fit.context != new.fit.context:
+        changes.append(f"the context went from {old.fit.context:,} to {new.fit.context:,} tokens")
+    if (moved := offloaded_bytes(situation, new) - offloaded_bytes(situation, old)) > 0:
+        changes.append(f"{format_size(moved)} more of the weights moved to RAM")
+    said = " and ".join(changes) or f"the command now has `{new_flags(before.argv, after.argv)}`"
+    return f"An earlier launch ran out of memory, so {said}. Values that you set yourself are unchanged."
+
+
+def _offer_speculation(goal: Goal, plan: Plan, appraisal: Appraisal) -> list[Finding]:
+    """Only MTP is offered unasked, because only it needs no second checkpoint and is trained with the model."""
+    engine, situation, plain = appraisal.subject.engine, appraisal.subject.situation, appraisal.assessment
+    if not situation.checkpoint.shape.mtp_layers or plain.fit.verdict == "no" or plain.speculation:
+        return []
+    try:
+        proposal = engine.propose(replace(goal, wish=replace(goal.wish, speculation=Speculation("mtp"))), situation)
+    except RigfitError:  # this build cannot do it
+        return []
+    drafted = proposal.assessment
+    if drafted.fit.verdict == "no" or drafted.speculation is None:
+        return []
+    before, after = plain.fit.context or 0, drafted.fit.context or 0
+    extra = sum(pool.used_bytes for pool in drafted.fit.pools) - sum(pool.used_bytes for pool in plain.fit.pools)
+    cost = (
+        f"The context would fall from {before:,} to {after:,} tokens."
+        if after < before
+        else f"It costs {format_size(max(extra, 0))} of memory, and no context."
+    )
+    flags = new_flags(
+        plan.launch.argv, [word.replace(_UNDECIDED, plan.conversations_dir or "") for word in proposal.argv]
+    )
+    losses = known_losses(drafting(situation, drafted, *drafted.speculation, goal.wish.concurrency))
+    caution = f" It may lose here: {losses[0].evidence}." if losses else ""
+    message = (
+        f"This checkpoint can draft its own tokens: `speculative: {{method: mtp}}` gives `{flags}`. {cost}{caution}"
+    )
+    return [note("speculation-available", message)]

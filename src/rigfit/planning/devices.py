@@ -1,0 +1,67 @@
+"""Which GPUs a declared model may use, and the other places where the same launch would run."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from rigfit.errors import RigfitError
+from rigfit.hardware import Gpu, Machine, visible_gpus
+from rigfit.memory import Claim, Holder, Launch
+from rigfit.planning.commands import as_mapping, as_settings
+from rigfit.planning.experience import Appraisal
+
+_MOST_ALTERNATIVES = 70  # every choice of four cards among eight
+_HIDDEN = (Holder("hidden by the environment"),)
+
+
+def is_device_setting(name: str) -> bool:
+    return name.endswith("_VISIBLE_DEVICES") or name == "CUDA_DEVICE_ORDER"
+
+
+def narrowed(machine: Machine, devices: Sequence[str], env: Mapping[str, str]) -> Machine:
+    """A GPU that the environment hides counts as full, and so keeps its number. `devices:` overrules a variable."""
+    unknown = [name for name in devices if name not in ("cpu", "ram") and machine.gpu(name) is None]
+    if unknown:
+        present = ", ".join(gpu.pool for gpu in machine.gpus) or "no GPU"
+        raise RigfitError(f"`devices` names {', '.join(unknown)}, but the machine has {present}.", "Correct the list.")
+    if devices or not any(map(is_device_setting, env)):
+        return machine
+    visible = visible_gpus(machine, env)
+    gpus = (
+        gpu if gpu in visible else replace(gpu, held_bytes=gpu.memory_bytes, holders=_HIDDEN) for gpu in machine.gpus
+    )
+    return replace(machine, gpus=tuple(gpus) if visible else ())
+
+
+def alternatives(launch: Launch, appraisal: Appraisal) -> tuple[Launch, ...]:
+    engine, situation = appraisal.subject.engine, appraisal.subject.situation
+    used = [gpu for gpu in map(situation.machine.gpu, appraisal.assessment.gpus) if gpu]
+    if not used or launch.claim is None or appraisal.assessment.fit.verdict == "no":
+        return ()
+    claim = launch.claim
+    found = []
+    for others in itertools.combinations(_equals(used, situation.machine), len(used)):
+        moves = {gpu.pool: other for gpu, other in zip(used, others, strict=True)}
+        has_room = all(claim.get(pool, 0) <= other.memory_bytes - other.held_bytes for pool, other in moves.items())
+        if {other.pool for other in others} == set(moves) or not has_room:
+            continue
+        env = as_settings(as_mapping((*launch.env, *engine.select_devices(others, situation.build))))
+        sleeping = _moved(launch.sleeping_claim, moves) if launch.sleeping_claim is not None else None
+        found.append(replace(launch, env=env, claim=_moved(claim, moves), sleeping_claim=sleeping))
+        if len(found) == _MOST_ALTERNATIVES:
+            break
+    return tuple(found)
+
+
+def _equals(used: Sequence[Gpu], machine: Machine) -> list[Gpu]:
+    """None, when the launch itself mixes kinds: its split then suits just those cards."""
+    kinds = {_kind(gpu) for gpu in used}
+    return [gpu for gpu in machine.gpus if {_kind(gpu)} == kinds]
+
+
+def _kind(gpu: Gpu) -> tuple[str, int, bool]:
+    return gpu.name, round(gpu.memory_bytes / 2**28), gpu.shared  # equal cards report totals a few MiB apart
+
+
+def _moved(claim: Claim, moves: Mapping[str, Gpu]) -> Claim:
+    return {moves[pool].pool if pool in moves else pool: size for pool, size in claim.items()}

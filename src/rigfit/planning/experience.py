@@ -1,0 +1,169 @@
+"""What past launches say about the next one.
+
+The same launch is *measured*. A launch on the same build and devices is *similar*, and corrects the overhead. A change
+of build, checkpoint or driver leaves an Observation *stale*: it is reported, and not used.
+"""
+
+import hashlib
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rigfit.engines.engine import Assessment, Experience, LogReading, Situation
+from rigfit.findings import Finding, note, warning
+from rigfit.hardware import Machine
+from rigfit.memory import MIB, RAM, Claim, LaunchKey, Observation, PoolUse, format_size
+from rigfit.planning.commands import Subject
+
+_SIMILAR_LAUNCHES = 9
+_NEGLIGIBLE_BYTES = 16 * MIB
+
+
+@dataclass(frozen=True, slots=True)
+class Appraisal:
+    """An Assessment in the light of past launches."""
+
+    subject: Subject
+    assessment: Assessment
+    key: LaunchKey
+    findings: tuple[Finding, ...] = ()
+    load_seconds: float | None = None
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def devices_key(machine: Machine, pools: Sequence[str]) -> str:
+    """Free of device numbers, so that a launch is the same on any of several equal cards."""
+    gpus = [gpu for gpu in map(machine.gpu, pools) if gpu]
+    return " + ".join(f"{gpu.name} {format_size(gpu.memory_bytes)} {gpu.driver or ''}".strip() for gpu in gpus) or "CPU"
+
+
+def checkpoint_key(situation: Situation) -> str:
+    projector, draft = situation.checkpoint.projector, situation.draft
+    parts = (
+        situation.checkpoint.fingerprint,
+        draft.fingerprint if draft else "",
+        f"{projector.name}:{projector.size_bytes}" if projector else "",
+    )
+    return "+".join(filter(None, parts))
+
+
+def launch_key(situation: Situation, assessment: Assessment) -> LaunchKey:
+    devices = devices_key(situation.machine, assessment.gpus)
+    return LaunchKey(situation.build.identity, checkpoint_key(situation), devices, digest(assessment.memory_flags))
+
+
+def predict(subject: Subject) -> Assessment:
+    """As if nothing had ever run."""
+    return subject.engine.assess(subject.invocation, replace(subject.situation, experience=Experience()))
+
+
+def appraise(model: str, subject: Subject, history: Sequence[Observation]) -> Appraisal:
+    """`history` is oldest first."""
+    assessment = predict(subject)
+    key = launch_key(subject.situation, assessment)
+    same = [seen for seen in history if seen.key == key]
+    worked = [seen for seen in same if not seen.out_of_memory]
+    measured = next((seen for seen in reversed(worked) if seen.pools), None)
+    findings = []
+    if measured:
+        experience = Experience(measured.pools, measured.context, measured.concurrency)
+    else:
+        experience = Experience(overhead_correction_bytes=overhead_correction(key, history))
+        findings += _corrected(experience.overhead_correction_bytes) + _stale(model, key, history)
+    if experience != Experience():
+        assessment = subject.engine.assess(subject.invocation, replace(subject.situation, experience=experience))
+    if same and same[-1].out_of_memory:
+        findings.append(_ran_out(same[-1]))
+        if assessment.fit.verdict == "fits":
+            assessment = replace(assessment, fit=replace(assessment.fit, verdict="tight"))
+    load_seconds = next((seen.load_seconds for seen in reversed(worked) if seen.load_seconds), None)
+    return Appraisal(subject, assessment, key, tuple(findings), load_seconds)
+
+
+def overhead_correction(key: LaunchKey, history: Sequence[Observation]) -> int:
+    """The median gap between measured and predicted overhead in the latest similar launches, each counted once."""
+    gaps = {
+        seen.key: gap
+        for seen in history
+        if (seen.key.build, seen.key.devices) == (key.build, key.devices) and (gap := _overhead_gap(seen)) is not None
+    }
+    median = round(statistics.median(list(gaps.values())[-_SIMILAR_LAUNCHES:])) if gaps else 0
+    return median if abs(median) > _NEGLIGIBLE_BYTES else 0
+
+
+def _overhead_gap(seen: Observation) -> int | None:
+    predicted = {pool.name: pool for pool in seen.predicted}
+    computing = [pool for pool in seen.pools if pool.name != RAM] or seen.pools
+    gaps = [pool.overhead_bytes - predicted[pool.name].overhead_bytes for pool in computing if pool.name in predicted]
+    return max(gaps, default=None)
+
+
+def _corrected(correction_bytes: int) -> list[Finding]:
+    if not correction_bytes:
+        return []
+    message = (
+        f"Similar launches on this machine needed {format_size(abs(correction_bytes))} "
+        f"{'more' if correction_bytes > 0 else 'less'} overhead per device than predicted; the figures allow for it."
+    )
+    return [note("overhead-corrected", message)]
+
+
+def _stale(model: str, key: LaunchKey, history: Sequence[Observation]) -> list[Finding]:
+    earlier = [seen for seen in history if seen.model == model and seen.pools and seen.key.flags == key.flags]
+    if not earlier:
+        return []
+    old = earlier[-1].key
+    changes = {
+        "the engine build": old.build != key.build,
+        "the checkpoint": old.checkpoint != key.checkpoint,
+        "the devices or their driver": old.devices != key.devices,
+    }
+    changed = " and ".join(what for what, differs in changes.items() if differs)
+    message = f"This model was measured before {changed} changed. The figures are predictions until its next launch."
+    return [note("measurement-stale", message)]
+
+
+def _ran_out(seen: Observation) -> Finding:
+    day = time.strftime("%Y-%m-%d", time.gmtime(seen.at))
+    message = f"This very launch ran out of memory on {day}. Lower the context, or free memory on its devices."
+    return warning("ran-out-of-memory", message)
+
+
+def observe(model: str, subject: Subject, reading: LogReading, used: Claim, at: float) -> Observation:
+    """Join what the log says with what the processes held. The log knows nothing of the driver's own share."""
+    predicted = predict(subject)
+    machine = subject.situation.machine
+    logged_gpus = [pool for pool in reading.pools if pool.name != RAM]
+    # Ranks beyond the first often log nothing, and are then taken to be like the last that did.
+    logged = {
+        gpu: logged_gpus[min(rank, len(logged_gpus) - 1)] for rank, gpu in enumerate(predicted.gpus) if logged_gpus
+    }
+    logged |= {pool.name: pool for pool in reading.pools if pool.name == RAM}
+    if logged_gpus and not predicted.gpus:
+        logged = {RAM: logged_gpus[0]}  # an engine on the CPU may log its one worker as a device
+    pools = [
+        _measured(expected, [pool for name, pool in logged.items() if machine.pool_of(name) == expected.name], used)
+        for expected in predicted.fit.pools
+    ]
+    return Observation(
+        model,
+        launch_key(subject.situation, predicted),
+        at,
+        pools=tuple(pools) if logged else (),
+        predicted=predicted.fit.pools,
+        context=reading.context,
+        concurrency=reading.concurrency,
+    )
+
+
+def _measured(expected: PoolUse, logged: Sequence[PoolUse], used: Claim) -> PoolUse:
+    if not logged:
+        return expected
+    weights = sum(pool.weights_bytes for pool in logged)
+    cache = sum(pool.cache_bytes for pool in logged)
+    overhead = max(sum(pool.overhead_bytes for pool in logged), used.get(expected.name, 0) - weights - cache)
+    return replace(expected, weights_bytes=weights, cache_bytes=cache, overhead_bytes=overhead)

@@ -1,0 +1,105 @@
+"""Entries whose memory no engine can predict: it is declared with `memory:`, measured at a launch, or unknown."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rigfit.config.values import Entry
+from rigfit.engines.pools import held_by_others
+from rigfit.findings import Finding, error, warning
+from rigfit.hardware import Machine
+from rigfit.memory import RAM, Basis, Claim, Fit, Launch, LaunchKey, Observation, PoolUse, format_size
+from rigfit.planning.experience import devices_key, digest
+from rigfit.planning.plan import Plan
+
+_GROWTH = 1.1
+"""A program is measured as it becomes ready, and grows once it serves."""
+
+_PREDICTED_ONLY = frozenset({"does-not-fit", "memory-held-by-others", "lower-confidence", "overhead-corrected"})
+
+
+def opaque_key(entry: Entry, machine: Machine) -> LaunchKey:
+    return LaunchKey("", "", devices_key(machine, [gpu.pool for gpu in machine.gpus]), digest(entry.argv, entry.env))
+
+
+def plan_opaque(entry: Entry, machine: Machine, history: Sequence[Observation], findings: Sequence[Finding]) -> Plan:
+    """`findings` say why there is no prediction. They give way to a measurement."""
+    key = opaque_key(entry, machine)
+    plan = Plan(entry.id, Launch(entry.argv, entry.env, key=key), findings=tuple(findings))
+    seen = [seen for seen in history if seen.key == key and seen.pools]
+    if not seen or entry.memory is not None:
+        return plan
+    peaks: dict[str, int] = {}
+    for pool in (pool for launch in seen for pool in launch.pools):
+        peaks[pool.name] = max(peaks.get(pool.name, 0), pool.used_bytes)
+    fit = _fit(peaks, machine, "measured")
+    capacities = {limit.name: limit.capacity_bytes for limit in machine.limits}
+    claim = {name: min(round(size * _GROWTH), capacities[name]) for name, size in peaks.items() if name in capacities}
+    return replace(
+        plan,
+        launch=replace(plan.launch, claim=claim),
+        fit=replace(fit, verdict="tight") if fit.verdict == "no" else fit,  # it has run, so it is never refused
+        findings=tuple(finding for finding in findings if finding.code != "opaque-command"),
+        load_seconds=seen[-1].load_seconds,
+    )
+
+
+def observe_opaque(entry: Entry, machine: Machine, used: Claim, at: float) -> Observation:
+    capacities = {limit.name: limit.capacity_bytes for limit in machine.limits}
+    pools = (PoolUse(name, capacities[name], overhead_bytes=size) for name, size in used.items() if name in capacities)
+    return Observation(entry.id, opaque_key(entry, machine), at, tuple(pool for pool in pools if pool.used_bytes))
+
+
+def with_declared_memory(plan: Plan, memory: Claim, machine: Machine) -> Plan:
+    """The operator's figures replace every other."""
+    claim = dict(memory)
+    if inside_ram := sum(
+        size for name, size in memory.items() if name != RAM and (gpu := machine.gpu(name)) and gpu.shared
+    ):
+        claim[RAM] = claim.get(RAM, 0) + inside_ram
+    fit = _fit(claim, machine, "declared")
+    if plan.fit:
+        fit = replace(plan.fit, verdict=fit.verdict, basis=fit.basis, pools=fit.pools)
+    findings = [finding for finding in plan.findings if finding.code not in {*_PREDICTED_ONLY, "opaque-command"}]
+    return replace(
+        plan,
+        launch=replace(plan.launch, claim=claim),
+        fit=fit,
+        alternatives=(),
+        findings=(*_excess(claim, machine), *findings),
+    )
+
+
+def _fit(claim: Claim, machine: Machine, basis: Basis) -> Fit:
+    """With no breakdown to go by, everything counts as overhead."""
+    pools = tuple(
+        PoolUse(pool.name, pool.capacity_bytes, overhead_bytes=claim[pool.name], held_bytes=pool.held_bytes)
+        for pool in machine.pools
+        if claim.get(pool.name)
+    )
+    return Fit("no" if _excess(claim, machine) else "fits", basis, pools)
+
+
+def _excess(claim: Claim, machine: Machine) -> list[Finding]:
+    limits = {limit.name: limit for limit in machine.limits}
+    findings = []
+    for name, size in claim.items():
+        limit = limits.get(name)
+        if limit is None:
+            message = f"`memory:` names {name}, but this machine has only {', '.join(limits)}. Correct the name."
+            findings.append(error("does-not-fit", message))
+        elif size > limit.capacity_bytes:
+            message = (
+                f"`memory:` asks for {format_size(size)} of {name}, which has {format_size(limit.capacity_bytes)}: "
+                f"{format_size(size - limit.capacity_bytes)} too little. Lower it, or run this model elsewhere."
+            )
+            findings.append(error("does-not-fit", message))
+            findings += [held_by_others(limit)] if size <= limit.total_bytes else []
+    return findings
+
+
+def unrecognised(entry: Entry) -> Finding:
+    message = (
+        f"`{entry.argv[0]}` runs no engine that rigfit can see, so its memory is unknown until its first launch has "
+        "been measured. To state it yourself, add `memory: {gpu0: 8GiB, ram: 1GiB}`."
+    )
+    return warning("opaque-command", message)

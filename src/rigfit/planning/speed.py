@@ -1,0 +1,89 @@
+"""How fast one stream decodes, from memory bandwidth. `docs/accuracy.md` has the method and its score.
+
+Each token reads the active weights once, and pays a fixed price per layer for kernel launches and synchronisation.
+The price is what keeps small, quantized and mixture-of-experts models far below the bandwidth ceiling.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rigfit.checkpoints import Checkpoint
+from rigfit.engines.engine import Assessment
+from rigfit.hardware import Machine
+
+
+@dataclass(frozen=True, slots=True)
+class _Pace:
+    gpu_share: float  # of peak bandwidth
+    ram_share: float
+    dense_layer_seconds: float
+    expert_layer_seconds: float
+    ram_bytes_per_s: float  # when the machine's own is unknown
+    pcie_bytes_per_s: float
+
+
+# The shares and prices bracket published single-stream runs (benchmarks/decode_speed.py). RAM runs from two channels
+# of DDR4-3200 to two of DDR5-5600, and the bus from PCIe 3.0 x16 to the 24 GB/s measured on 4.0 x16.
+_SLOW = _Pace(0.8, 0.35, 150e-6, 220e-6, 51e9, 12e9)
+_FAST = _Pace(0.95, 0.85, 10e-6, 50e-6, 90e9, 24e9)
+
+
+@dataclass(frozen=True, slots=True)
+class TokenTraffic:
+    """What one decoded token reads, and from where."""
+
+    layers: int
+    has_experts: bool
+    gpu_reads: Sequence[tuple[float, float]]  # one after another: bytes, and the peak bytes per second
+    ram_bytes: float = 0  # that the CPU computes on
+    pcie_bytes: float = 0  # that the GPU fetches from RAM
+    ram_bytes_per_s: float | None = None
+    pcie_bytes_per_s: float | None = None
+
+
+def tokens_per_s(traffic: TokenTraffic) -> tuple[float, float]:
+    return 1 / _token_seconds(traffic, _SLOW), 1 / _token_seconds(traffic, _FAST)
+
+
+def _token_seconds(traffic: TokenTraffic, pace: _Pace) -> float:
+    return (
+        sum(size / (peak * pace.gpu_share) for size, peak in traffic.gpu_reads)
+        + traffic.ram_bytes / ((traffic.ram_bytes_per_s or pace.ram_bytes_per_s) * pace.ram_share)
+        + traffic.pcie_bytes
+        / (traffic.pcie_bytes_per_s * pace.gpu_share if traffic.pcie_bytes_per_s else pace.pcie_bytes_per_s)
+        + max(traffic.layers, 1) * (pace.expert_layer_seconds if traffic.has_experts else pace.dense_layer_seconds)
+    )
+
+
+def active_bytes(checkpoint: Checkpoint) -> int:
+    """The weights that one token reads: no idle experts, no vision tower, and one row of the input embedding."""
+    weights, experts = checkpoint.weights, checkpoint.shape.experts
+    unread = weights.vision_bytes + weights.mtp_bytes + (weights.embedding_bytes if weights.head_bytes else 0)
+    if experts and experts.count:
+        unread += weights.expert_bytes * (experts.count - experts.used) // experts.count
+    return max(weights.total_bytes - unread, 0)
+
+
+def decode_speed(checkpoint: Checkpoint, machine: Machine, assessment: Assessment) -> tuple[float, float] | None:
+    """Tokens per second, without speculation and with a short context. None where a bandwidth is unknown."""
+    gpus = [gpu for gpu in map(machine.gpu, assessment.gpus) if gpu]
+    peaks = [gpu.bandwidth_bytes_per_s for gpu in gpus if gpu.bandwidth_bytes_per_s]
+    if checkpoint.shape.encoder or len(peaks) < len(gpus) or not (gpus or machine.ram_bandwidth_bytes_per_s):
+        return None
+    active = active_bytes(checkpoint)
+    from_host = min(assessment.host_bytes_per_token, active) if gpus else active
+    held = {pool.name: pool.weights_bytes for pool in assessment.fit.pools}
+    shares = [held.get(gpu.pool) or 1 for gpu in gpus]
+    on_gpus = (active - from_host) / assessment.tensor_parallel
+    links = [gpu.pcie_bytes_per_s for gpu in gpus if gpu.pcie_bytes_per_s]
+    traffic = TokenTraffic(
+        layers=len(checkpoint.shape.layers),
+        has_experts=checkpoint.shape.experts is not None,
+        gpu_reads=[(on_gpus * share / sum(shares), peak) for share, peak in zip(shares, peaks, strict=True)],
+        ram_bytes=from_host if assessment.host_computes or not gpus else 0,
+        pcie_bytes=0 if assessment.host_computes or not gpus else from_host / assessment.tensor_parallel,
+        ram_bytes_per_s=machine.ram_bandwidth_bytes_per_s,
+        pcie_bytes_per_s=min(links, default=None),
+    )
+    slow, fast = tokens_per_s(traffic)
+    return round(slow, 1), round(fast, 1)
