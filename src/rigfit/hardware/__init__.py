@@ -9,7 +9,19 @@ This package knows nothing of engines.
 
 from rigfit.hardware.description import as_description, describe
 from rigfit.hardware.machine import Gpu, Machine
-from rigfit.hardware.probing import probe, process_use
+from rigfit.hardware.probes.prober import probe, process_use
+from rigfit.hardware.telemetry import hardware_snapshot, sample_gpus, sample_host
 from rigfit.hardware.visibility import visible_gpus
 
-__all__ = ["Gpu", "Machine", "as_description", "describe", "probe", "process_use", "visible_gpus"]
+__all__ = [
+    "Gpu",
+    "Machine",
+    "as_description",
+    "describe",
+    "hardware_snapshot",
+    "probe",
+    "process_use",
+    "sample_gpus",
+    "sample_host",
+    "visible_gpus",
+]

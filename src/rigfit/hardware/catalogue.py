@@ -130,6 +130,14 @@ def visible_bytes(label_bytes: int, vendor: Vendor) -> int:
     return int(max(label_bytes - reserve, 0.9 * label_bytes)) // MIB * MIB
 
 
+def visible_of_total(text: str, total_bytes: int) -> int:
+    """What CUDA sees of a card whose driver gives only its total."""
+    for device in variants_of(text):
+        if device.seen_bytes and 0 <= total_bytes - device.seen_bytes < GIB:
+            return device.seen_bytes
+    return visible_bytes(total_bytes, "nvidia")
+
+
 def pcie_bytes_per_s(generation: int, lanes: int) -> float | None:
     """The rate of copies between RAM and the card, in one direction."""
     lane = _PCIE_LANE_BYTES_PER_S.get(generation)

@@ -1,12 +1,12 @@
 """Descriptions that stand in for a probe: reading one into a Machine, and writing a Machine as one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
 from rigfit.errors import UsageError
 from rigfit.hardware.fields import Fields, write_rate, write_size
-from rigfit.hardware.machine import Gpu, Machine, Vendor, numbered
+from rigfit.hardware.machine import Gpu, Machine, Vendor, pooled, ram_bandwidth
 from rigfit.hardware.phrase import EXAMPLES, read_phrase
 from rigfit.hardware.sizing import Sized, size_gpu
 from rigfit.memory import GIB, MIB, RAM, Holder, Pool, format_size
@@ -17,7 +17,7 @@ _RAM_KEYS = ("total", "used", "holders", "bandwidth")
 _HOLDER_KEYS = ("name", "used", "pid")
 _GPU_KEYS = (
     *("name", "count", "memory", "used", "holders", "shared", "integrated", "display"),
-    *("vendor", "architecture", "capability", "gfx", "bandwidth", "pcie", "uuid", "driver", "catalogued"),
+    *("vendor", "architecture", "capability", "gfx", "bandwidth", "pcie", "index", "uuid", "driver", "catalogued"),
 )
 _LIMIT_GPUS = 64
 _LEAST_ASSUMED_RAM_BYTES = 32 * GIB
@@ -29,10 +29,12 @@ def describe(value: str | Mapping[str, Any]) -> Machine:
     ram = top.section("ram", _RAM_KEYS, "total")
     cpu = top.section("cpu", _CPU_KEYS, "name")
     total_bytes = ram.size("total")
-    sized = [gpu for entry in top.sections("gpus", _GPU_KEYS, "name") for gpu in _gpus(entry, total_bytes)]
-    if len(sized) > _LIMIT_GPUS:
-        raise top.refusal("gpus", f"{len(sized)} GPUs are more than the limit of {_LIMIT_GPUS}")
-    gpus = numbered(one.gpu for one in sized)
+    sized: list[Sized] = []
+    for entry in top.sections("gpus", _GPU_KEYS, "name"):
+        sized += _gpus(entry, total_bytes, [one.gpu for one in sized])
+        if len(sized) > _LIMIT_GPUS:
+            raise top.refusal("gpus", f"there are more GPUs than the limit of {_LIMIT_GPUS}")
+    gpus = pooled(one.gpu for one in sized)
     assumptions = [assumption for one in sized for assumption in one.assumptions]
     if total_bytes is None:
         total_bytes = next((one.ram_bytes for one in sized if one.ram_bytes), None)
@@ -52,9 +54,9 @@ def describe(value: str | Mapping[str, Any]) -> Machine:
     )
 
 
-def ram_bandwidth(gpus: tuple[Gpu, ...]) -> float | None:
-    """An integrated GPU's bandwidth is that of the machine's RAM."""
-    return next((gpu.bandwidth_bytes_per_s for gpu in gpus if gpu.integrated), None)
+def _next_index(vendor: Vendor, earlier: Sequence[Gpu]) -> int:
+    family = ("nvidia", "unknown") if vendor in ("nvidia", "unknown") else (vendor,)
+    return max((gpu.index + 1 for gpu in earlier if gpu.vendor in family), default=0)
 
 
 def _assumed_ram_bytes(gpus: tuple[Gpu, ...]) -> int:
@@ -63,7 +65,7 @@ def _assumed_ram_bytes(gpus: tuple[Gpu, ...]) -> int:
     return max(_LEAST_ASSUMED_RAM_BYTES, 1 << (sum(gpu.memory_bytes for gpu in gpus) - 1).bit_length())
 
 
-def _gpus(entry: Fields, ram_bytes: int | None) -> list[Sized]:
+def _gpus(entry: Fields, ram_bytes: int | None, earlier: Sequence[Gpu]) -> list[Sized]:
     name, memory_bytes = entry.text("name"), entry.size("memory")
     if not name and memory_bytes is None:
         raise entry.refusal("name", "a GPU needs a name or a memory size", "Write it like {name: RTX 3090}.")
@@ -92,7 +94,10 @@ def _gpus(entry: Fields, ram_bytes: int | None) -> list[Sized]:
     count = entry.whole("count", _LIMIT_GPUS) or 1
     if count > 1 and gpu.integrated:
         raise entry.refusal("count", f"a machine has one {gpu.name}", "Describe each machine under `hosts:`.")
-    return [replace(sized, gpu=gpu)] * count
+    first = entry.whole("index", _LIMIT_GPUS, lowest=0)
+    if first is None:
+        first = _next_index(gpu.vendor, earlier)
+    return [replace(sized, gpu=replace(gpu, index=index)) for index in range(first, first + count)]
 
 
 def _held(pool: Fields, total_bytes: int) -> tuple[int, tuple[Holder, ...]]:
@@ -115,12 +120,12 @@ def as_description(machine: Machine) -> dict[str, Any]:
             "os": machine.os or None,
             "cpu": _present({"name": machine.cpu or None, "cores": machine.cpu_cores}) or None,
             "ram": _present({**ram, "bandwidth": write_rate(machine.ram_bandwidth_bytes_per_s)}),
-            "gpus": [_write_gpu(gpu) for gpu in machine.gpus],
+            "gpus": [_write_gpu(gpu, machine.gpus[:position]) for position, gpu in enumerate(machine.gpus)],
         }
     )
 
 
-def _write_gpu(gpu: Gpu) -> dict[str, Any]:
+def _write_gpu(gpu: Gpu, earlier: Sequence[Gpu]) -> dict[str, Any]:
     return _present(
         {
             "name": gpu.name,
@@ -135,6 +140,7 @@ def _write_gpu(gpu: Gpu) -> dict[str, Any]:
             "gfx": gpu.gfx,
             "bandwidth": write_rate(gpu.bandwidth_bytes_per_s),
             "pcie": write_rate(gpu.pcie_bytes_per_s),
+            "index": None if gpu.index == _next_index(gpu.vendor, earlier) else gpu.index,
             "uuid": gpu.uuid,
             "driver": gpu.driver,
             "catalogued": None if gpu.catalogued else False,

@@ -62,10 +62,10 @@ class Fields:
             raise self.refusal(key, "expected true or false")
         return value
 
-    def whole(self, key: str, highest: int) -> int | None:
+    def whole(self, key: str, highest: int, lowest: int = 1) -> int | None:
         text = self.text(key)
-        if text is not None and not (text.isascii() and text.isdigit() and 1 <= int(text) <= highest):
-            raise self.refusal(key, f"{text!r} is not a whole number from 1 to {highest}")
+        if text is not None and not (text.isascii() and text.isdigit() and lowest <= int(text) <= highest):
+            raise self.refusal(key, f"{text!r} is not a whole number from {lowest} to {highest}")
         return None if text is None else int(text)
 
     def size(self, key: str) -> int | None:

@@ -1,6 +1,5 @@
 """A machine as the planner sees it, whether probed or described."""
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -61,11 +60,11 @@ class Machine:
         return RAM if gpu is None or gpu.shared else gpu.pool
 
 
-def numbered(gpus: Iterable[Gpu]) -> tuple[Gpu, ...]:
-    """Give GPUs that are in PCI order their pool names, and their indices among their vendor's."""
-    counted: Counter[Vendor] = Counter()
-    result = []
-    for position, gpu in enumerate(gpus):
-        result.append(replace(gpu, pool=f"gpu{position}", index=counted[gpu.vendor]))
-        counted[gpu.vendor] += 1
-    return tuple(result)
+def pooled(gpus: Iterable[Gpu]) -> tuple[Gpu, ...]:
+    """Give GPUs that are in PCI order their pool names."""
+    return tuple(replace(gpu, pool=f"gpu{position}") for position, gpu in enumerate(gpus))
+
+
+def ram_bandwidth(gpus: Iterable[Gpu]) -> float | None:
+    """An integrated GPU's bandwidth is that of the machine's RAM."""
+    return next((gpu.bandwidth_bytes_per_s for gpu in gpus if gpu.integrated), None)

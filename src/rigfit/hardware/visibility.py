@@ -5,66 +5,79 @@ and the Level Zero specification ("Affinity Mask").
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from rigfit.hardware.machine import Gpu, Machine
+
+Slots = list[Gpu | int]
+"""GPUs as a runtime numbers them. A bare number holds the place of one that the Machine leaves out."""
 
 
 def visible_gpus(machine: Machine, env: Mapping[str, str]) -> tuple[Gpu, ...]:
     """Each vendor's GPUs in the order that its runtime numbers them. A GPU of unknown make follows CUDA's rules."""
 
-    def made_by(*vendors: str) -> list[Gpu]:
-        return [gpu for gpu in machine.gpus if gpu.vendor in vendors]
+    def made_by(*vendors: str) -> Slots:
+        slots: Slots = []
+        for gpu in sorted((gpu for gpu in machine.gpus if gpu.vendor in vendors), key=lambda gpu: gpu.index):
+            slots += [*range(len(slots), gpu.index), gpu]
+        return slots
 
-    return (
+    visible = (
         *_cuda(made_by("nvidia", "unknown"), env),
         *_rocm(made_by("amd"), env),
         *_level_zero(made_by("intel"), env),
         *made_by("apple"),
     )
+    return tuple(gpu for gpu in visible if isinstance(gpu, Gpu))
 
 
-def _cuda(gpus: list[Gpu], env: Mapping[str, str]) -> list[Gpu]:
+def _cuda(slots: Slots, env: Mapping[str, str]) -> Slots:
     if env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        # CUDA's measure of "fastest" is not published. Bandwidth stands in for it; equal cards stay in PCI order.
-        gpus = sorted(gpus, key=lambda gpu: (gpu.bandwidth_bytes_per_s or 0, gpu.capability or (0, 0)), reverse=True)
-    chosen = _listed(gpus, env.get("CUDA_VISIBLE_DEVICES"))
+        fastest_first = iter(sorted((slot for slot in slots if isinstance(slot, Gpu)), key=_speed, reverse=True))
+        slots = [next(fastest_first) if isinstance(slot, Gpu) else slot for slot in slots]
+    chosen = _listed(slots, env.get("CUDA_VISIBLE_DEVICES"))
     return chosen if len(set(chosen)) == len(chosen) else []  # CUDA fails to start when a device is named twice
 
 
-def _rocm(gpus: list[Gpu], env: Mapping[str, str]) -> list[Gpu]:
+def _speed(gpu: Gpu) -> tuple[float, tuple[int, int]]:
+    """CUDA's measure of "fastest" is not published. Bandwidth stands in for it; equal cards stay in PCI order."""
+    return gpu.bandwidth_bytes_per_s or 0, gpu.capability or (0, 0)
+
+
+def _rocm(slots: Slots, env: Mapping[str, str]) -> Slots:
     """HIP counts within what the ROCr runtime beneath it lets through."""
-    gpus = list(dict.fromkeys(_listed(gpus, env.get("ROCR_VISIBLE_DEVICES"))))
-    return list(dict.fromkeys(_listed(gpus, env.get("HIP_VISIBLE_DEVICES", env.get("CUDA_VISIBLE_DEVICES")))))
+    slots = list(dict.fromkeys(_listed(slots, env.get("ROCR_VISIBLE_DEVICES"))))
+    return list(dict.fromkeys(_listed(slots, env.get("HIP_VISIBLE_DEVICES", env.get("CUDA_VISIBLE_DEVICES")))))
 
 
-def _level_zero(gpus: list[Gpu], env: Mapping[str, str]) -> list[Gpu]:
+def _level_zero(slots: Slots, env: Mapping[str, str]) -> Slots:
     """These two filter, but do not reorder."""
     if mask := env.get("ZE_AFFINITY_MASK"):
         allowed = {entry.strip().partition(".")[0] for entry in mask.split(",")}
-        gpus = [gpu for index, gpu in enumerate(gpus) if str(index) in allowed]
+        slots = [slot for index, slot in enumerate(slots) if str(index) in allowed]
     lists = re.findall(r"(?:^|;)level_zero:([\d,]+)", env.get("ONEAPI_DEVICE_SELECTOR", ""))
-    return [gpu for index, gpu in enumerate(gpus) if not lists or str(index) in ",".join(lists).split(",")]
+    return [slot for index, slot in enumerate(slots) if not lists or str(index) in ",".join(lists).split(",")]
 
 
-def _listed(gpus: list[Gpu], listing: str | None) -> list[Gpu]:
-    """The GPUs that a list of indices or UUIDs names, up to its first invalid entry."""
+def _listed(slots: Slots, listing: str | None) -> Slots:
+    """What a list of indices or UUIDs names, up to its first invalid entry."""
     if listing is None:
-        return gpus
-    chosen: list[Gpu] = []
+        return slots
+    chosen: Slots = []
     for entry in listing.split(","):
-        gpu = _named(gpus, entry.strip(), chosen)
-        if gpu is None:
+        slot = _named(slots, entry.strip(), chosen)
+        if slot is None:
             break
-        chosen.append(gpu)
+        chosen.append(slot)
     return chosen
 
 
-def _named(gpus: Sequence[Gpu], entry: str, chosen: Sequence[Gpu]) -> Gpu | None:
+def _named(slots: Slots, entry: str, chosen: Slots) -> Gpu | int | None:
     if re.fullmatch(r"\d{1,9}", entry, re.ASCII):
-        return gpus[int(entry)] if int(entry) < len(gpus) else None
+        return slots[int(entry)] if int(entry) < len(slots) else None
     if not entry.startswith("GPU-"):
         return None
+    gpus = [slot for slot in slots if isinstance(slot, Gpu)]
     if not any(gpu.uuid for gpu in gpus):  # a description seldom gives UUIDs, so each stands for the next card
         return next((gpu for gpu in gpus if gpu not in chosen), None)
     matches = [gpu for gpu in gpus if gpu.uuid and gpu.uuid.lower().startswith(entry.lower())]

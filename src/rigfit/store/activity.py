@@ -22,7 +22,8 @@ _TOKEN_FIELDS = (
 # Clients and engines choose the texts, so their length is bounded here.
 _INSERT = (
     "INSERT INTO rigfit_activity VALUES"
-    " (NULL, ?, substr(?, 1, 512), substr(?, 1, 512), ?, substr(?, 1, 256), ?, ?, ?, ?, ?, ?, ?, ?, substr(?, 1, 2048), ?)"
+    " (NULL, ?, substr(?, 1, 512), substr(?, 1, 512), ?, substr(?, 1, 256),"
+    " ?, ?, ?, ?, ?, ?, ?, ?, substr(?, 1, 2048), ?)"
 )
 
 

@@ -49,5 +49,7 @@ class Store:
         self.close()
 
 
-def default_store(on_problem: Callable[[str], object] | None = None) -> Store:
-    return Store(state_dir() / "rigfit.db", on_problem)
+def default_store(on_problem: Callable[[str], object] | None = None, *, create: bool = True) -> Store:
+    """A caller that only reads passes `create=False`, and leaves no file behind where there was none."""
+    path = state_dir() / "rigfit.db"
+    return Store(path if create or os.path.lexists(path) else None, on_problem)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rigfit.hardware.sysfs import read_figures, read_number, read_text
+from rigfit.hardware.probes.sysfs import read_figures, read_number, read_text
 
 
 @dataclass(frozen=True, slots=True)

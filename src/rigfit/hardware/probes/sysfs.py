@@ -8,6 +8,8 @@ from pathlib import Path
 
 ROOT = Path("/")
 
+_HOST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO in the kernel's proc_ns.h
+
 
 def read_text(path: Path) -> str:
     try:
@@ -34,18 +36,22 @@ def read_figures(path: Path) -> dict[str, int]:
     return figures
 
 
-def read_link(path: Path) -> str:
+def read_link(path: Path | str) -> str:
     try:
-        return str(path.readlink())
+        return os.readlink(path)  # noqa: PTH115 - a Path for each of a process's descriptors is slow
     except OSError:
         return ""
 
 
 def list_names(folder: Path) -> list[str]:
     try:
-        return sorted(os.listdir(folder))  # noqa: PTH208 - a Path for each of a process's descriptors is slow
+        return sorted(os.listdir(folder))  # noqa: PTH208 - as above
     except OSError:
         return []
+
+
+def in_pid_namespace(root: Path) -> bool:
+    return read_link(root / "proc/self/ns/pid") not in ("", _HOST_PID_NAMESPACE)
 
 
 def process_name(root: Path, pid: int) -> str:

@@ -1,0 +1,64 @@
+"""rigfit hardware: what this machine has, in the form that --hardware reads back."""
+
+import sys
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from rigfit.cli.terminal import console, print_json
+from rigfit.hardware import Machine, as_description, probe
+from rigfit.memory import format_size
+
+
+def command(*, hardware: str | None = None, as_json: Annotated[bool, Parameter(name="--json")] = False) -> int:
+    """Show the GPUs and the RAM that plans are made for.
+
+    Save the output to a file, and `--hardware FILE` plans for this machine from any other.
+
+    Parameters
+    ----------
+    hardware
+        Show how a description is understood, instead of probing: a phrase such as "2x RTX 3090 + 64GiB RAM",
+        YAML or JSON, or a file.
+    as_json
+        Print JSON instead of YAML.
+    """
+    machine = _machine(hardware)
+    if as_json:
+        print_json(as_description(machine))
+    else:
+        print("\n".join(_summary(machine)))
+        _print_yaml(as_description(machine))
+    for assumption in machine.assumptions:
+        console(stderr=True).print(f"note: {assumption}")
+    return 0
+
+
+def _machine(hardware: str | None) -> Machine:
+    if hardware is not None:
+        from rigfit.config import read_hardware
+
+        return read_hardware(hardware)
+    from rigfit.store.ledger import living_pids
+
+    return probe(living_pids())
+
+
+def _summary(machine: Machine) -> list[str]:
+    """As comments, so that the whole output stays a description."""
+    names = {gpu.pool: gpu.name + (" (inside RAM)" if gpu.shared else "") for gpu in machine.gpus}
+    width = max(map(len, (*names.values(), "RAM")))
+    lines = []
+    for pool in machine.limits:
+        holders = ", ".join(dict.fromkeys(holder.name for holder in pool.holders[:2]))
+        held = f", {format_size(pool.held_bytes)} held by {holders or 'other programs'}" if pool.held_bytes else ""
+        lines.append(f"# {pool.name:<5} {names.get(pool.name, 'RAM'):<{width}}  {format_size(pool.total_bytes)}{held}")
+    return lines
+
+
+def _print_yaml(description: dict[str, Any]) -> None:
+    from ruamel.yaml import YAML
+
+    yaml = YAML()
+    yaml.indent(sequence=4, offset=2)
+    yaml.dump(description, sys.stdout)

@@ -1,0 +1,55 @@
+"""Apple silicon, whose GPU may use a share of RAM that Metal calls recommendedMaxWorkingSetSize."""
+
+import subprocess
+import sys
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+from rigfit.hardware.catalogue import identify, metal_working_set_bytes
+from rigfit.hardware.probes.card import Card, Survey
+from rigfit.memory import MIB
+
+Run = Callable[[Sequence[str]], str]
+
+# In a process of its own, since Objective-C must not be loaded into one that forks. Metal gives a command-line
+# program no default device unless CoreGraphics is loaded.
+_ASK_METAL = """
+import ctypes as c
+c.CDLL("/System/Library/Frameworks/CoreGraphics.framework/CoreGraphics")
+metal = c.CDLL("/System/Library/Frameworks/Metal.framework/Metal")
+objc = c.CDLL("/usr/lib/libobjc.dylib")
+metal.MTLCreateSystemDefaultDevice.restype = objc.sel_registerName.restype = c.c_void_p
+send = c.CFUNCTYPE(c.c_uint64, c.c_void_p, c.c_void_p)(("objc_msgSend", objc))
+print(send(metal.MTLCreateSystemDefaultDevice(), objc.sel_registerName(b"recommendedMaxWorkingSetSize")))
+"""
+
+
+def output_of(argv: Sequence[str]) -> str:
+    try:
+        return subprocess.run(argv, capture_output=True, text=True, timeout=5, check=True).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def chip_name(run: Run) -> str:
+    return run(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"])
+
+
+class AppleProbe:
+    def __init__(self, chip: str, ram_bytes: int, run: Run) -> None:
+        self._survey = Survey()
+        if chip.startswith("Apple"):
+            memory_bytes = (
+                _number(run([sys.executable, "-I", "-S", "-c", _ASK_METAL]))
+                or _number(run(["/usr/sbin/sysctl", "-n", "iogpu.wired_limit_mb"])) * MIB
+                or metal_working_set_bytes(ram_bytes)
+            )
+            gpu = identify(chip, "apple", min(memory_bytes, ram_bytes))
+            self._survey = Survey((Card(replace(gpu, shared=True, integrated=True, architecture="apple")),))
+
+    def survey(self, own_pids: Collection[int]) -> Survey:
+        return self._survey
+
+
+def _number(text: str) -> int:
+    return int(text) if text.isdecimal() else 0
