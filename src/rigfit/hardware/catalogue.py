@@ -19,6 +19,7 @@ _PCIE_EFFICIENCY = 0.76
 _CUDA_RESERVE_BYTES = 340 * MIB
 _CUDA_RESERVE_SHARE = 0.006
 _ROCM_RESERVE_BYTES = 144 * MIB  # the largest gap seen, on the R9700
+_ECC_SHARE = 15 / 16  # what error correction leaves of GDDR, as the T4, P40 and V620 show
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +66,7 @@ def _device(row: dict[str, str]) -> Device:
         name=row["name"],
         vendor=cast(Vendor, row["vendor"]),
         label_bytes=int(row["label_gb"]) * GIB if row["label_gb"] else None,
-        seen_bytes=parse_size(row["seen"]) if row["seen"] else None,
+        seen_bytes=_seen_bytes(row),
         bandwidth_bytes_per_s=float(row["gb_per_s"]) * 1e9 if row["gb_per_s"] else None,
         architecture=row["architecture"],
         capability=(int(major), int(minor)) if dot else None,
@@ -75,6 +76,12 @@ def _device(row: dict[str, str]) -> Device:
         aliases=tuple(filter(None, row["aliases"].split("/"))),
         modified=row["source"] == "mod",
     )
+
+
+def _seen_bytes(row: dict[str, str]) -> int | None:
+    if row["seen"] == "ecc":
+        return visible_bytes(int(int(row["label_gb"]) * GIB * _ECC_SHARE), cast(Vendor, row["vendor"]))
+    return parse_size(row["seen"]) if row["seen"] else None
 
 
 @cache

@@ -74,7 +74,7 @@ class Activity:
         """The reply of /api/metrics/activity. `has_capture` speaks only of captures in this store."""
         condition, values = query.condition()
 
-        def select(db: sqlite3.Connection) -> tuple[int, list[Any]]:
+        def select(db: sqlite3.Connection) -> tuple[int, Sequence[Any]]:
             total = db.execute(f"SELECT count(*) FROM rigfit_activity WHERE {condition}", values).fetchone()[0]
             rows = db.execute(
                 "SELECT id IN (SELECT activity_id FROM rigfit_captures), * FROM rigfit_activity"
@@ -83,7 +83,8 @@ class Activity:
             )
             return total, rows.fetchall()
 
-        total, rows = self._database.read(select, (0, []))
+        nothing: tuple[int, Sequence[Any]] = (0, ())
+        total, rows = self._database.read(select, nothing)
         return {
             "data": [_as_json(row[1], ActivityRow(*row[2:]), bool(row[0])) for row in rows],
             "page": query.page,
@@ -96,7 +97,7 @@ class Activity:
         """The reply of /api/metrics/stats, over the rows that are kept."""
         condition, values = ActivityQuery(models=(model,) if model else ()).condition()
 
-        def select(db: sqlite3.Connection) -> tuple[Sequence[float], list[float], list[float]]:
+        def select(db: sqlite3.Connection) -> tuple[Sequence[float], ...]:
             def speeds(column: str) -> list[float]:
                 query = f"SELECT {column} FROM rigfit_activity WHERE {condition} AND {_known(column)} NOTNULL"
                 return sorted(speed for (speed,) in db.execute(query, values))
@@ -104,7 +105,8 @@ class Activity:
             totals = db.execute(f"SELECT count(*), {_TOKEN_TOTALS} FROM rigfit_activity WHERE {condition}", values)
             return totals.fetchone(), speeds("prompt_per_second"), speeds("tokens_per_second")
 
-        totals, prompt_speeds, decode_speeds = self._database.read(select, ((0, 0, 0, 0), [], []))
+        nothing: tuple[Sequence[float], ...] = ((0, 0, 0, 0), (), ())
+        totals, prompt_speeds, decode_speeds = self._database.read(select, nothing)
         names = ("total_requests", "total_input_tokens", "total_output_tokens", "total_cache_tokens")
         return {
             **dict(zip(names, map(int, totals), strict=True)),

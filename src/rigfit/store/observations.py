@@ -51,8 +51,8 @@ class Observations:
         """Launches of any checkpoint by one engine build on the same devices."""
         return self._select("build = ? AND devices = ?", (storable_text(build), storable_text(devices)), limit)
 
-    def of_build(self, build: str) -> tuple[Observation, ...]:
-        return self._select("build = ?", (storable_text(build),))
+    def recent(self, limit: int = 1000) -> tuple[Observation, ...]:
+        return self._select("1", (), limit)
 
     def of_model(self, model: str, limit: int = 64) -> tuple[Observation, ...]:
         return self._select("model = ?", (storable_text(model),), limit)
