@@ -39,6 +39,7 @@ class LaunchRecord:
     owner: ProcessId  # the rigfit that started it
     processes: tuple[ProcessId, ...]
     container: tuple[str, ...] = ()  # the container client's command, then the container's name
+    contained: tuple[ProcessId, ...] = ()  # the container's processes: counted as ours, but never signalled
 
 
 def record(launch: LaunchRecord) -> None:
@@ -57,14 +58,15 @@ def records() -> list[LaunchRecord]:
     for path in sorted(_folder().glob("*.json")):
         with suppress(OSError, ValueError, KeyError, TypeError):
             saved = json.loads(path.read_text())
-            processes = tuple(ProcessId(**process) for process in saved["processes"])
-            owner = ProcessId(**saved["owner"])
-            found.append(LaunchRecord(path.stem, saved["model"], owner, processes, tuple(saved["container"])))
+            processes, contained = (tuple(ProcessId(**p) for p in saved[key]) for key in ("processes", "contained"))
+            owner, container = ProcessId(**saved["owner"]), tuple(saved["container"])
+            found.append(LaunchRecord(path.stem, saved["model"], owner, processes, container, contained))
     return found
 
 
 def living_pids() -> frozenset[int]:
-    return frozenset(process.pid for launch in records() for process in launch.processes if process.alive)
+    processes = (process for launch in records() for process in (*launch.processes, *launch.contained))
+    return frozenset(process.pid for process in processes if process.alive)
 
 
 def _folder() -> Path:

@@ -1,0 +1,72 @@
+"""Things to do. Each is carried out in order, and those about a process are answered by an event."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+RefusalKind = Literal[
+    "unknown",
+    "too-many",
+    "paused",
+    "unloaded",
+    "does-not-fit",
+    "would-evict",
+    "failed",
+    "backing-off",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Admit:
+    request: int
+    model: str
+
+
+@dataclass(frozen=True, slots=True)
+class Refuse:
+    request: int
+    kind: RefusalKind
+    reason: str
+    retry_after: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Prepare:
+    """Plan it, and fetch what it lacks, before anyone is evicted for it."""
+
+    model: str
+    revision: int
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    model: str
+    placement: int
+
+
+@dataclass(frozen=True, slots=True)
+class Wake:
+    model: str
+
+
+@dataclass(frozen=True, slots=True)
+class Sleep:
+    model: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """Supersedes any Start, Wake or Sleep that is under way: only Stopped follows."""
+
+    model: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Alarm:
+    """Send TimePassed at this time. Replaces the previous Alarm."""
+
+    at: float
+
+
+Command = Admit | Refuse | Prepare | Start | Wake | Sleep | Stop | Alarm
