@@ -1,0 +1,138 @@
+"""The record of finished requests. A request only joins a list; SQLite is written in batches, from a thread."""
+
+import asyncio
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from rigfit.config import Config, mask
+from rigfit.gateway.broadcast import Broadcast
+from rigfit.gateway.call import Call
+from rigfit.gateway.captures import Captures, describe, inflated
+from rigfit.gateway.usage import Usage, read_usage
+from rigfit.store import ActivityQuery, ActivityRow, Store
+from rigfit.store.activity import KEPT_ROWS
+
+Observer = Callable[[Call, Usage], None]
+_Result = TypeVar("_Result")
+
+_BATCH_SECONDS = 0.25
+_MAX_WAITING_ROWS = 50_000  # while the disk hangs
+_ERROR_BYTES = 500
+
+
+class Activity:
+    def __init__(self, config: Config, events: Broadcast, warn: Callable[[str], None]) -> None:
+        self.observers: list[Observer] = []
+        """Called on the request path with each finished POST to a model, so they must be quick."""
+        self._config = config
+        self._events = events
+        self._captures = Captures(config.capture_bytes)
+        self._rows: list[ActivityRow] = []
+        self._captured: dict[int, Call] = {}  # by position in _rows
+        self._loop = asyncio.get_running_loop()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="activity")
+        self._writer: asyncio.Task[None] | None = None
+        self._writing = asyncio.Lock()
+        self._warn = warn
+        self._store = self._thread.submit(self._open, config.store_path)
+
+    def configure(self, config: Config) -> None:
+        if config.store_path != self._config.store_path:
+            self._thread.submit(lambda old: old.result().close(), self._store)
+            self._store = self._thread.submit(self._open, config.store_path)
+            self._captures = Captures(config.capture_bytes)  # their IDs belong to the old store
+        self._captures.limit_bytes = config.capture_bytes
+        self._config = config
+
+    def record(self, call: Call) -> None:
+        content_type = encoding = ""
+        for name, value in call.reply_headers:
+            if name == b"content-type":
+                content_type = value.decode("latin-1")
+            elif name == b"content-encoding":
+                encoding = value.decode("latin-1")
+        reply = inflated(bytes(call.kept), encoding) if encoding else call.kept
+        usage = read_usage(reply)
+        for observer in self.observers:
+            observer(call, usage)
+        status = call.failed_with or call.status
+        error = ""
+        if status >= 400:
+            error = mask(call.error or reply[:_ERROR_BYTES].decode(errors="replace"), self._config.secrets)
+        milliseconds = round(1000 * (call.ended_at - call.arrived_at))
+        counts = msgspec.structs.astuple(usage)
+        row = ActivityRow._make(
+            (call.timestamp, call.model, call.path, status, content_type, milliseconds, *counts, error, None)
+        )
+        if len(self._rows) < _MAX_WAITING_ROWS:
+            self._captures.add(call)
+            if call.captured:
+                self._captured[len(self._rows)] = call
+            self._rows.append(row)
+        if self._writer is None:
+            self._writer = self._loop.create_task(self._write_soon())
+
+    async def read(self, question: Callable[[Store], _Result]) -> _Result:
+        """Every request that has ended is in the store by the time that `question` is asked."""
+        await asyncio.shield(self._write())
+        return await self._in_thread(question)
+
+    async def page(self, query: ActivityQuery) -> dict[str, Any]:
+        page = await self.read(lambda store: store.activity.page(query))
+        in_memory = self._captures.by_activity_id()
+        for row in page["data"]:
+            row["has_capture"] = row["has_capture"] or row["id"] in in_memory
+        return page
+
+    async def capture(self, activity_id: int) -> bytes | None:
+        """As JSON."""
+        stored = await self.read(lambda store: store.captures.get(activity_id))
+        if call := self._captures.by_activity_id().get(activity_id):
+            return msgspec.json.encode(describe(call, self._config.secrets))
+        return zlib.decompress(stored) if stored else None
+
+    async def close(self) -> None:
+        await self.read(Store.close)
+        if self._writer:
+            self._writer.cancel()
+        self._thread.shutdown(wait=False)
+
+    def _open(self, path: str | None) -> Store:
+        return Store(Path(path) if path else None, lambda problem: self._loop.call_soon_threadsafe(self._warn, problem))
+
+    async def _in_thread(self, work: Callable[[Store], _Result]) -> _Result:
+        store = self._store
+        return await self._loop.run_in_executor(self._thread, lambda: work(store.result()))
+
+    async def _write_soon(self) -> None:
+        try:
+            while self._rows:
+                await asyncio.sleep(_BATCH_SECONDS)
+                await self._write()
+        finally:
+            self._writer = None
+
+    async def _write(self) -> None:
+        async with self._writing:
+            rows, captured, config = self._rows, self._captured, self._config
+            if not rows:
+                return
+            self._rows, self._captured = [], {}
+            keep = KEPT_ROWS if config.store_path else config.activity_rows
+            ids = await self._in_thread(lambda store: store.activity.add(rows, keep))
+            for position, call in captured.items():
+                call.activity_id = ids[position] if ids else 0
+            if config.persist_captures and config.store_path and ids:
+                documents = [describe(call, config.secrets) for call in captured.values() if call.captured]
+                await self._in_thread(lambda store: _persist(store, documents))
+            for activity_id in ids if self._events.listeners else ():
+                self._events.publish("activity", {"id": activity_id})
+
+
+def _persist(store: Store, captures: list[dict[str, Any]]) -> None:
+    store.captures.add({capture["id"]: zlib.compress(msgspec.json.encode(capture), 1) for capture in captures})

@@ -1,0 +1,155 @@
+"""A backend's address, and the keep-alive connections to it.
+
+A request is sent a second time only when TCP proves that the backend never had all of it.
+"""
+
+import asyncio
+import os
+import re
+import socket
+import ssl
+from functools import cache
+from time import monotonic
+from urllib.parse import urlsplit
+
+from rigfit.config import Timeouts
+from rigfit.gateway.connection import Connection, NotDelivered, Receiver, Unreachable
+from rigfit.gateway.failures import Failure
+
+_PLAIN_IDLE_SECONDS = 3  # vLLM (uvicorn) and llama-server (cpp-httplib) hang up after 5
+_PROBATION_SECONDS = 0.02
+_SWEEP_SECONDS = 0.1
+_UNSAFE_IN_TARGET = re.compile(r"[\x00-\x20\x7f]")
+
+
+@cache
+def _trust() -> ssl.SSLContext:
+    return ssl.create_default_context()
+
+
+class Backend:
+    def __init__(self, url: str, timeouts: Timeouts, *, keep_alive: bool = True) -> None:
+        parts = urlsplit(url)
+        self.authority = parts.netloc.rpartition("@")[2]
+        self.tls = parts.scheme == "https"
+        self._base_path = parts.path.rstrip("/")
+        self._port = parts.port or (443 if self.tls else 80)
+        self._name = parts.hostname or "localhost"
+        # An engine may listen on either family, and the resolver often knows only one. A refusal costs no time.
+        self._addresses = ["127.0.0.1", "::1"] if self._name == "localhost" else [self._name]
+        self._timeouts = timeouts
+        self._keep_alive = keep_alive
+        self._idle_seconds = min(timeouts.idle_connection or 3600, 3600 if self.tls else _PLAIN_IDLE_SECONDS)
+        self._idle: dict[Connection, None] = {}  # the most recently used last
+        self._fresh: set[Connection] = set()
+        self._stays_open_after: set[bool] = set()  # values of Connection.streamed
+        self._sweeper: asyncio.TimerHandle | None = None
+
+    async def send(self, method: str, target: str, header_lines: bytes, body: bytes, receiver: Receiver) -> None:
+        """Raises BackendError. Cancelling it closes the connection, which is how an engine learns to stop."""
+        head = self._head(method, target, header_lines, len(body))
+        if self._idle:
+            connection, _ = self._idle.popitem()
+            try:
+                if connection.streamed not in self._stays_open_after:
+                    await self._see_that_it_stays_open(connection)
+                return await self._exchange(connection, head, body, receiver)
+            except NotDelivered:
+                pass
+        connection = await self._connect()
+        self._fresh.add(connection)
+        try:
+            return await self._exchange(connection, head, body, receiver)
+        finally:
+            self._fresh.discard(connection)
+
+    def close(self) -> None:
+        """Requests in progress go on."""
+        self._keep_alive = False
+        for connection in list(self._idle):
+            connection.close()
+
+    def _head(self, method: str, target: str, header_lines: bytes, body_bytes: int) -> bytes:
+        target = self._base_path + target
+        if _UNSAFE_IN_TARGET.search(target):
+            raise Failure(400, "the path holds a space or a control character; percent-encode it")
+        framing = b"" if self._keep_alive else b"Connection: close\r\n"
+        if body_bytes or method not in ("GET", "HEAD"):
+            framing += b"Content-Length: %d\r\n" % body_bytes
+        line = f"{method} {target} HTTP/1.1\r\n".encode(errors="surrogateescape")
+        return b"%b%b%b\r\n" % (line, header_lines, framing)
+
+    async def _exchange(self, connection: Connection, head: bytes, body: bytes, receiver: Receiver) -> None:
+        try:
+            await connection.exchange(head, body, receiver, self._timeouts.response_header)
+        except BaseException:
+            connection.close()
+            raise
+        if not (connection.reusable and self._keep_alive):
+            connection.close()
+            return
+        connection.idle_since = monotonic()
+        self._idle[connection] = None
+        if self._sweeper is None:
+            self._sweeper = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+
+    async def _see_that_it_stays_open(self, connection: Connection) -> None:
+        """Some servers hang up after a reply, or only after a streamed one, without saying so. This finds out, once."""
+        try:
+            await asyncio.sleep(connection.idle_since + _PROBATION_SECONDS - monotonic())
+        except asyncio.CancelledError:
+            connection.close()
+            raise
+        if connection.reusable:
+            self._stays_open_after.add(connection.streamed)
+
+    def _sweep(self) -> None:
+        # llama-server gives each open connection one of a few threads, so idle ones can keep a new one unanswered.
+        starving = any(not connection.answered for connection in self._fresh)
+        oldest_kept = monotonic() - (_SWEEP_SECONDS if starving else self._idle_seconds)
+        for connection in [connection for connection in self._idle if connection.idle_since < oldest_kept]:
+            self._forget(connection)
+            connection.close()
+        self._sweeper = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep) if self._idle else None
+
+    def _forget(self, connection: Connection) -> None:
+        self._idle.pop(connection, None)
+
+    async def _connect(self) -> Connection:
+        reasons = []
+        for address in self._addresses:
+            try:
+                connection = await self._connect_to(address)
+            except TimeoutError:
+                reasons.append(f"no answer within {self._timeouts.connect:g} s")
+            except (ssl.SSLError, socket.gaierror, UnicodeError) as error:
+                reasons.append(str(error))
+            except OSError as error:
+                reasons.append(os.strerror(error.errno) if error.errno else str(error) or type(error).__name__)
+            else:
+                self._addresses = sorted(self._addresses, key=lambda other: other != address)
+                return connection
+        raise Unreachable(f"cannot connect to {self.authority}: {reasons[0]}")
+
+    async def _connect_to(self, address: str) -> Connection:
+        async with asyncio.timeout(self._timeouts.connect or None):
+            transport, connection = await asyncio.get_running_loop().create_connection(
+                lambda: Connection(self._forget),
+                address,
+                self._port,
+                ssl=_trust() if self.tls else None,
+                server_hostname=self._name if self.tls else None,
+                ssl_handshake_timeout=(self._timeouts.tls_handshake or 3600) if self.tls else None,
+            )
+        if self._timeouts.keepalive and hasattr(socket, "TCP_KEEPIDLE") and not transport.is_closing():
+            _probe_when_silent(transport.get_extra_info("socket"), max(1, int(self._timeouts.keepalive)))
+        return connection
+
+
+def _probe_when_silent(connection: socket.socket, seconds: int) -> None:
+    """So that a host that loses power ends its streams."""
+    seconds = min(seconds, 32767)  # the most that Linux takes
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, seconds)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3)

@@ -1,0 +1,66 @@
+"""Streams that follow the gateway: its events and its logs."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from rigfit.gateway.connection import Headers
+from rigfit.gateway.reply import ClientReply
+from rigfit.memory import MIB
+
+Send = Callable[[bytes], None]
+Unsubscribe = Callable[[], None]
+
+_MAX_BEHIND_BYTES = 4 * MIB
+
+
+def event(kind: str, data: Any) -> bytes:
+    """llama-swap's framing: `data` is JSON inside a JSON string."""
+    envelope = {"type": kind, "data": msgspec.json.encode(data).decode()}
+    return b"event:message\ndata:%b\n\n" % msgspec.json.encode(envelope)
+
+
+class Broadcast:
+    def __init__(self) -> None:
+        self.listeners: set[Send] = set()
+        self._open: set[asyncio.Event] = set()
+
+    def publish(self, kind: str, data: Any) -> None:
+        if self.listeners:
+            message = event(kind, data)
+            for send in list(self.listeners):
+                send(message)
+
+    def subscribe(self, send: Send) -> Unsubscribe:
+        self.listeners.add(send)
+        return lambda: self.listeners.discard(send)
+
+    async def follow(
+        self, request: web.BaseRequest, headers: Headers, subscribe: Callable[[Send], Iterable[Unsubscribe]]
+    ) -> web.StreamResponse:
+        """Stream what the subscriptions send until the client leaves, falls far behind, or the gateway stops."""
+        reply, over = ClientReply(request), asyncio.Event()
+        reply.start(200, headers, None)
+        if request.method == "HEAD":
+            return reply.finish()
+
+        def send(data: bytes) -> None:
+            if not over.is_set() and not reply.write(data) and reply.unsent_bytes > _MAX_BEHIND_BYTES:
+                over.set()
+
+        subscriptions = list(subscribe(send))
+        self._open.add(over)
+        try:
+            await over.wait()
+        finally:
+            self._open.discard(over)
+            for unsubscribe in subscriptions:
+                unsubscribe()
+        return reply.cut() if reply.unsent_bytes > _MAX_BEHIND_BYTES else reply.finish()
+
+    def close(self) -> None:
+        for over in self._open:
+            over.set()

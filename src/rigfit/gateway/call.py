@@ -1,0 +1,111 @@
+"""One request to a model, from its arrival to its end."""
+
+import asyncio
+from collections.abc import Sequence
+from time import monotonic, time
+from typing import Any
+
+from aiohttp import web
+
+from rigfit.gateway.bodies import Asked
+from rigfit.gateway.connection import Headers, Receiver
+from rigfit.gateway.failures import Failure
+from rigfit.gateway.usage import HEAD_BYTES, TAIL_BYTES
+from rigfit.gateway.websockets import Tunnel
+
+RawHeaders = Sequence[tuple[bytes, bytes]]
+
+
+class Call:
+    """It is the backend's Receiver: it notes what passes, and hands it on to `receiver`."""
+
+    # Defaults live on the class, which costs a request nothing.
+    keep_alive: float | None = None  # replaces the model's idle time once this call ends
+    tunnel: Tunnel | None = None  # makes it a WebSocket
+    id = 0
+    model = ""  # the destination's name
+    status = 0  # the backend's
+    failed_with = 0  # ours, when the backend's reply did not reach the client whole
+    reply_headers: Headers = []  # noqa: RUF012 - replaced, never changed
+    reply_bytes = 0
+    keep_bytes = 0  # how much of the reply may be kept whole; past that, only its two ends are
+    queued_seconds = 0.0
+    first_byte_at = 0.0
+    ended_at = 0.0
+    error = ""
+    activity_id = 0
+    captured = False
+    task: asyncio.Task[Any] | None = None
+    interruption: Failure | None = None
+
+    def __init__(
+        self, asked: Asked, method: str, target: str, headers: RawHeaders, body: bytes, client: str, receiver: Receiver
+    ) -> None:
+        self.asked = asked
+        self.method = method
+        self.target = target  # the path and query for the backend
+        self.path = target.partition("?")[0]  # as the activity shows it
+        self.headers = headers
+        self.body = body
+        self.client = client
+        self.receiver = receiver
+        self.kept = bytearray()
+        self.timestamp = time()
+        self.arrived_at = monotonic()
+
+    @classmethod
+    def of(cls, request: web.BaseRequest, asked: Asked, path: str, body: bytes, receiver: Receiver) -> "Call":
+        """A client's request, to be sent to `path` with its own query."""
+        query = request.rel_url.raw_query_string
+        target = f"{path}?{query}" if query else path
+        call = cls(asked, request.method, target, request.raw_headers, body, request.remote or "", receiver)
+        call.path = request.rel_url.raw_path
+        return call
+
+    def header(self, name: bytes) -> str:
+        return _header(self.headers, name)
+
+    def reply_header(self, name: bytes) -> str:
+        return _header(self.reply_headers, name)
+
+    @property
+    def kept_whole(self) -> bool:
+        return len(self.kept) == self.reply_bytes
+
+    def interrupt(self, failure: Failure) -> None:
+        """End the call from outside, with an error for a client that is still there."""
+        if self.task and not self.interruption:
+            self.interruption = failure
+            self.task.cancel()
+
+    def revoke(self, reason: str) -> None:
+        self.interrupt(Failure(502, f"the engine of {self.model} stopped during the request: {reason}"))
+
+    def progress(self) -> int:
+        return self.reply_bytes
+
+    def start(self, status: int, headers: Headers, length: int | None) -> None:
+        self.status = status
+        self.reply_headers = headers
+        self.receiver.start(status, headers, length)
+
+    def write(self, chunk: bytes) -> bool:
+        if not self.reply_bytes:
+            self.first_byte_at = monotonic()
+        self.reply_bytes += len(chunk)
+        kept = self.kept
+        kept += chunk
+        if len(kept) > self.keep_bytes + HEAD_BYTES + 2 * TAIL_BYTES:
+            del kept[HEAD_BYTES:-TAIL_BYTES]
+            self.keep_bytes = 0
+        return self.receiver.write(chunk)
+
+    async def drain(self) -> None:
+        await self.receiver.drain()
+
+
+def _header(headers: RawHeaders, wanted: bytes) -> str:
+    for name, value in headers:
+        if name.lower() == wanted:
+            return value.decode(errors="replace")
+    return ""

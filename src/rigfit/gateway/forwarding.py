@@ -1,0 +1,102 @@
+"""What a backend is sent: which of the client's headers, under which model name, and which paths never."""
+
+import posixpath
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from rigfit.config import Filters
+from rigfit.gateway.bodies import filter_json, rename_in_form, rename_in_multipart
+from rigfit.gateway.call import Call, RawHeaders
+from rigfit.gateway.failures import Failure
+from rigfit.gateway.reply import HOP_BY_HOP
+
+_KEYS = frozenset({b"authorization", b"x-api-key"})
+_OF_A_BROWSER = (b"origin", b"referer", b"cookie", b"sec-fetch-", b"access-control-request-")
+_DECODED_ON_ARRIVAL = (b"gzip", b"deflate", b"br", b"zstd")  # by aiohttp
+_REWRITTEN = frozenset(b"host expect x-forwarded-for accept-encoding content-encoding".split())
+_SPECIAL = HOP_BY_HOP | _KEYS | _REWRITTEN
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+_PATH_PARAMETERS = re.compile(r";[^/]*")
+_SLASHES = re.compile(r"[/\\]+")
+_MAX_ENCODINGS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Forwarding:
+    keeps_host: bool
+    withholds: Callable[[bytes], bool] | None  # says which values of the key headers must not be passed on
+    key: str = ""  # shown in place of the client's
+    hides_browser: bool = False
+    model_name: str = ""
+
+    def header_lines(self, headers: RawHeaders, client: str, authority: str, *, own_host: bool, plain: bool) -> bytes:
+        """`plain` asks for a reply that is not compressed. aiohttp's parser has refused any line break in `headers`."""
+        lines = []
+        special: dict[bytes, bytes] = {}
+        for name, value in headers:
+            lower = name.lower()
+            if lower in _SPECIAL:
+                special[lower] = special[lower] + b", " + value if lower in special else value
+                if lower in _KEYS and not self.key and not (self.withholds and self.withholds(value)):
+                    lines.append(b"%b: %b\r\n" % (name, value))
+            elif not (self.hides_browser and lower.startswith(_OF_A_BROWSER)):
+                lines.append(b"%b: %b\r\n" % (name, value))
+        if (options := special.get(b"connection", b"keep-alive").lower()) != b"keep-alive":
+            named = tuple(option.strip() + b":" for option in options.split(b","))
+            lines = [line for line in lines if not line.lower().startswith(named)]
+        host = special.get(b"host") if self.keeps_host and not own_host else None
+        route = special[b"x-forwarded-for"] + b", " if b"x-forwarded-for" in special else b""
+        first = b"Host: %b\r\nX-Forwarded-For: %b%b\r\n" % (host or authority.encode(), route, client.encode())
+        return b"".join((first, *lines, _encoding_lines(special, plain), self._key_lines() if self.key else b""))
+
+    def _key_lines(self) -> bytes:
+        if _CONTROL.search(self.key):
+            raise Failure(500, "the peer's apiKey holds a control character, so it cannot be sent")
+        return f"Authorization: Bearer {self.key}\r\nx-api-key: {self.key}\r\n".encode()
+
+
+def _encoding_lines(special: dict[bytes, bytes], plain: bool) -> bytes:
+    """Replies are limited to the encodings from which the usage can be read."""
+    lines = b""
+    if not plain and (accepted := special.get(b"accept-encoding")):
+        readable = [part.strip() for part in accepted.split(b",") if part.strip().startswith((b"gzip", b"deflate"))]
+        lines = b"Accept-Encoding: %b\r\n" % (b", ".join(readable) or b"identity")
+    if (encoding := special.get(b"content-encoding")) and encoding.lower() not in _DECODED_ON_ARRIVAL:
+        lines += b"Content-Encoding: %b\r\n" % encoding
+    return lines
+
+
+def rewrite(call: Call, name: str, backend_name: str, filters: Filters) -> tuple[str, bytes]:
+    """The target and the body to send. `name` is what pins and selectors made of the client's name."""
+    target, body, carrier = call.target, call.body, call.asked.carrier
+    if carrier == "path":
+        return target, body
+    renamed = backend_name if backend_name != call.asked.model else None
+    if carrier == "json":
+        body = filter_json(body, renamed, filters, name)
+    if renamed is None:
+        return target, body
+    if carrier == "multipart":
+        body = rename_in_multipart(body, call.header(b"content-type"), renamed)
+    elif carrier == "form":
+        body = rename_in_form(body.decode("latin-1"), renamed).encode("latin-1")
+    path, mark, query = target.partition("?")
+    return path + mark + rename_in_form(query, renamed), body
+
+
+def refuse_private(target: str, private_paths: tuple[str, ...]) -> None:
+    """Servers differ in what they decode and fold, so a path is refused if any reading of it is private."""
+    prefixes = tuple(prefix.lower() for prefix in private_paths)
+    path = target.partition("?")[0]
+    for _ in range(_MAX_ENCODINGS):
+        folded = _SLASHES.sub("/", "/" + _PATH_PARAMETERS.sub("", _CONTROL.sub("", path))).lower()
+        if folded.startswith(prefixes) or (posixpath.normpath(folded) + "/" * folded.endswith("/")).startswith(
+            prefixes
+        ):
+            break
+        if "%" not in path or (decoded := unquote(path)) == path:
+            return
+        path = decoded
+    raise Failure(403, "rigfit operates the engine through this route, so clients cannot reach it")

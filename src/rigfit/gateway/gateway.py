@@ -1,0 +1,132 @@
+"""The parts that routes work with, wired together and kept in step with the config."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from rigfit.config import Capabilities, Config, Entry
+from rigfit.gateway.access import Gatekeeper
+from rigfit.gateway.activity import Activity
+from rigfit.gateway.asking import Answer
+from rigfit.gateway.bodies import Asked
+from rigfit.gateway.broadcast import Broadcast
+from rigfit.gateway.call import Call
+from rigfit.gateway.inflight import Inflight
+from rigfit.gateway.listing import capabilities_of, model_states
+from rigfit.gateway.names import Names, destinations
+from rigfit.gateway.peers import Peers
+from rigfit.gateway.performance import Performance
+from rigfit.gateway.relay import Relay
+from rigfit.gateway.reloading import describe_finding
+from rigfit.gateway.reported import Reported
+from rigfit.gateway.websockets import GOING_AWAY, Tunnel
+from rigfit.hardware import Machine
+from rigfit.runtime import Supervisor
+
+
+class Gateway:
+    def __init__(self, config: Config, *, host: str | None = None, hardware: Machine | None = None) -> None:
+        self.config = config
+        self.host = host
+        self.supervisor = Supervisor(config, host=host, hardware=hardware)
+        self.logs = self.supervisor.logs
+        self.gatekeeper = Gatekeeper(config)
+        self.events = Broadcast()
+        self.names = Names(self.supervisor)
+        self.peers = Peers(self._bind_names, self.logs.warn)
+        self.inflight = Inflight(config, self.events)
+        self.activity = Activity(config, self.events, self.logs.warn)
+        self.relay = Relay(self.supervisor, self.inflight, self.activity.record)
+        self.performance = Performance()
+        self.reported = Reported(self.supervisor)
+        self.tunnels: set[Tunnel] = set()
+        self._hardware = hardware
+        self._announcement: asyncio.Handle | None = None
+
+    async def start(self) -> None:
+        self.names.profile = self.config.startup_profile
+        self._adopt(self.config)
+        self.supervisor.subscribe(self._model_changed)
+        await self.supervisor.start()
+
+    async def reload(self, config: Config) -> None:
+        await self.supervisor.reload(config)
+        profile = self.names.profile
+        self._adopt(config)
+        if self.names.profile != profile:
+            self.events.publish("profileChanged", {"active": self.names.profile})
+
+    async def end_streams(self) -> None:
+        """Those that would never end by themselves."""
+        self.events.close()
+        await asyncio.gather(*(tunnel.close(GOING_AWAY) for tunnel in self.tunnels))
+
+    async def close(self) -> None:
+        self.peers.configure({})
+        self.performance.configure(None)
+        self.relay.close_connections()
+        await self.supervisor.close()
+        await self.activity.close()
+
+    @property
+    def described_hardware(self) -> Machine | None:
+        """What stands in for the probe, if anything does."""
+        host = self.config.hosts.get(self.host or "")
+        return self._hardware or (host.hardware if host else None) or self.config.hardware
+
+    def capabilities(self, entry: Entry) -> Capabilities:
+        return capabilities_of(entry, self.supervisor.plan(entry.id), self.reported.about(entry))
+
+    @asynccontextmanager
+    async def ask(
+        self, request: web.BaseRequest, model: str, path: str, body: bytes, *, keep_alive: float | None = None
+    ) -> AsyncIterator[Answer]:
+        """POST a JSON `body`, whose "model" is `model`, along the same path as a client's own request. Raises Failure.
+
+        Leaving the block cancels whatever is left of the engine's work.
+        """
+        answer = Answer()
+        headers = [(name, value) for name, value in request.raw_headers if not name.lower().startswith(b"content-")]
+        headers.append((b"Content-Type", b"application/json"))
+        call = Call(Asked(model, False, "json"), "POST", path, headers, body, request.remote or "", answer)
+        call.path, call.keep_alive = request.rel_url.raw_path, keep_alive
+        choice = self.names.resolve(model)
+        sending = asyncio.create_task(self.relay.send(call, choice))
+        try:
+            await answer.begin(sending)
+            yield answer
+        finally:
+            self.names.done(choice)
+            sending.cancel()
+            await asyncio.gather(sending, return_exceptions=True)
+
+    def _adopt(self, config: Config) -> None:
+        self.config = self.inflight.config = config
+        self.gatekeeper = Gatekeeper(config)
+        self.activity.configure(config)
+        self.performance.configure(config.performance_every)
+        self.peers.configure(config.peers)
+        self.relay.close_connections()
+        self._bind_names()
+        for finding in config.findings:
+            log = {"error": self.logs.error, "warning": self.logs.warn, "note": self.logs.info}[finding.severity]
+            log(describe_finding(finding))
+
+    def _bind_names(self) -> None:
+        known = destinations(self.config, self.supervisor, self.peers, self.gatekeeper.holds_own_key)
+        self.names.configure(self.config, known)
+        self._announce_soon()
+
+    def _model_changed(self, model: str) -> None:
+        self.reported.state_changed(model)
+        self._announce_soon()
+
+    def _announce_soon(self) -> None:
+        if self.events.listeners and self._announcement is None:
+            self._announcement = asyncio.get_running_loop().call_soon(self._announce)
+
+    def _announce(self) -> None:
+        self._announcement = None
+        self.events.publish("modelStatus", model_states(self))

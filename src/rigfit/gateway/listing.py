@@ -1,0 +1,143 @@
+"""How the models are described to clients."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from time import time
+from typing import TYPE_CHECKING, Any
+
+from rigfit.config import Capabilities, Entry
+from rigfit.gateway.failures import COMPATIBLE_NAME
+from rigfit.planning import Plan
+
+if TYPE_CHECKING:
+    from rigfit.gateway.gateway import Gateway
+
+Listed = dict[str, Any]
+
+_LOADED = ("starting", "ready", "stopping")
+
+
+def capabilities_of(entry: Entry, plan: Plan | None, reported: Capabilities | None) -> Capabilities:
+    """What the operator wrote; where that is silent, what the running engine reported, and then the Plan."""
+    known = entry.capabilities or Capabilities()
+    for source in (reported, _planned(plan) if plan else None):
+        if source:
+            known = replace(
+                known,
+                inputs=known.inputs or source.inputs,
+                outputs=known.outputs or source.outputs,
+                context=known.context or source.context,
+                tools=known.tools or (source.tools and entry.capabilities is None),
+                embeddings=known.embeddings or (source.embeddings and entry.capabilities is None),
+            )
+    return known
+
+
+def _planned(plan: Plan) -> Capabilities:
+    context = (plan.fit.context or 0) if plan.fit else 0
+    facts = plan.facts
+    if facts is None:
+        return Capabilities(context=context)
+    inputs, outputs = ("text", "image") if facts.vision else ("text",), () if facts.embeddings else ("text",)
+    return Capabilities(inputs, outputs, tools=facts.tools, embeddings=facts.embeddings, context=context)
+
+
+def capability_flags(can: Capabilities) -> dict[str, bool]:
+    flags = {
+        "vision": "image" in can.inputs,
+        "audio_transcriptions": "audio" in can.inputs and "text" in can.outputs,
+        "audio_speech": "text" in can.inputs and "audio" in can.outputs,
+        "image_generation": "text" in can.inputs and "image" in can.outputs,
+        "image_to_image": "image" in can.inputs and "image" in can.outputs,
+        "function_calling": can.tools,
+        "reranker": can.reranker,
+        "embeddings": can.embeddings,
+    }
+    return {name: True for name, holds in flags.items() if holds}
+
+
+def list_models(gateway: "Gateway") -> list[Listed]:
+    config = gateway.config
+    listed = {entry["id"]: entry for entry in _peer_models(gateway)}
+    for entry in config.models.values():
+        if not entry.unlisted:
+            names = (entry.id, *(entry.aliases if config.include_aliases_in_list else ()))
+            listed |= {name: local_model(gateway, entry, name) for name in names if name not in config.models}
+            listed[entry.id] = local_model(gateway, entry, entry.id)
+    for name, selector in config.selectors.items():
+        if not selector.unlisted:
+            details: Listed = {"type": "selector", "strategy": selector.strategy, "targets": selector.targets}
+            if selector.strategy == "spillover":
+                details["spillover"] = selector.spillover
+            loaded = any(_is_loaded(gateway, target) for target in selector.targets)
+            listed[name] = _entry(name, loaded, {**selector.metadata, **details}, selector.name, selector.description)
+    pins = config.profiles[gateway.names.profile].pins if gateway.names.profile else {}
+    for name, target in pins.items():
+        if target and name not in listed and name not in config.models and name not in config.aliases:
+            listed[name] = _entry(name, _is_loaded(gateway, target), {"type": "profile"})
+    return [listed[name] for name in sorted(listed)]
+
+
+def local_model(gateway: "Gateway", entry: Entry, name: str) -> Listed:
+    details: Listed = {"type": "model"} if name == entry.id else {"type": "alias", "modelID": entry.id}
+    if name == entry.id and entry.aliases:
+        details["aliases"] = entry.aliases
+    listed = _entry(name, _is_loaded(gateway, entry.id), {**entry.metadata, **details}, entry.name, entry.description)
+    _add_capabilities(listed, gateway.capabilities(entry))
+    return listed
+
+
+def model_states(gateway: "Gateway") -> list[Listed]:
+    """The data of a `modelStatus` event."""
+    states = []
+    for model, entry in sorted(gateway.config.models.items()):
+        can = gateway.capabilities(entry)
+        optional = {"aliases": entry.aliases, "capabilities": capability_flags(can), "context_length": can.context}
+        state = {"name": entry.name, "description": entry.description, "state": gateway.supervisor.state(model)}
+        states.append(
+            {"id": model, **state, "unlisted": entry.unlisted, "peerID": ""}
+            | {key: value for key, value in optional.items() if value}
+        )
+    blank = {"name": "", "description": "", "state": "", "unlisted": False}
+    peers = gateway.config.peers
+    return states + [{"id": f"{p}/{model}", **blank, "peerID": p} for p in peers for model in gateway.peers.models(p)]
+
+
+def _peer_models(gateway: "Gateway") -> Iterator[Listed]:
+    for peer in gateway.config.peers:
+        for model, theirs in gateway.peers.models(peer).items():
+            ours = _entry(f"{peer}/{model}", False, {"type": "peer", "peerID": peer}, f"{peer}: {model}")
+            passed_on = ("architecture", "capabilities", "context_length", "context_window", "supported_parameters")
+            yield ours | {key: theirs[key] for key in passed_on if key in theirs}
+
+
+def _is_loaded(gateway: "Gateway", name: str) -> bool:
+    model = gateway.config.aliases.get(name, name)
+    return model in gateway.config.models and gateway.supervisor.state(model) in _LOADED
+
+
+def _entry(model: str, loaded: bool, meta: Mapping[str, Any], name: str = "", description: str = "") -> Listed:
+    return {
+        "id": model,
+        "object": "model",
+        "created": int(time()),
+        "owned_by": COMPATIBLE_NAME,
+        "status": {"value": "loaded" if loaded else "unloaded"},
+        "meta": {"llamaswap": meta},
+    } | {key: text.strip() for key, text in (("name", name), ("description", description)) if text.strip()}
+
+
+def _add_capabilities(listed: Listed, can: Capabilities) -> None:
+    if can.inputs or can.outputs:
+        sides = {"input_modalities": can.inputs, "output_modalities": can.outputs}
+        listed["architecture"] = {side: kinds for side, kinds in sides.items() if kinds}
+        if can.inputs and can.outputs:
+            listed["architecture"]["modality"] = f"{'+'.join(can.inputs)}->{'+'.join(can.outputs)}"
+    if flags := capability_flags(can):
+        listed["capabilities"] = flags
+    if can.tools:
+        listed["supported_parameters"] = ["tools", "tool_choice"]
+    if can.voices:
+        listed["voices"] = can.voices
+    if can.context:
+        listed["context_length"] = listed["context_window"] = listed["meta"]["n_ctx"] = can.context

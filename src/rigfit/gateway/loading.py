@@ -1,0 +1,103 @@
+"""Keeps a streaming client informed, and its connection alive, while its model loads."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic, time
+from typing import Any
+
+import msgspec
+
+from rigfit.gateway.connection import Headers
+from rigfit.gateway.failures import COMPATIBLE_NAME, Failure
+from rigfit.gateway.reply import EVENT_STREAM, ClientReply
+
+_GRACE_SECONDS = 0.02  # a refusal that comes at once keeps its own status
+_TICK_SECONDS = 0.75
+_RULE = "━━━━━\n"
+_MAX_ERROR_BYTES = 65536
+
+
+class LoadingReply:
+    """A Receiver. Once it has `begun`, the status is 200 whatever follows, so failures go out as error events."""
+
+    def __init__(self, reply: ClientReply, model: str, path: str, *, as_text: bool, position: Callable[[], int | None]):
+        self.begun = False
+        self._reply = reply
+        self._model = model
+        self._anthropic = path.endswith("/messages")
+        self._as_text = as_text
+        self._position = position
+        self._last_position: int | None = None
+        self._since = monotonic()
+        self._refusal: tuple[int, bytearray] | None = None
+        self._timer = asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._tick)
+
+    def stop(self, *, loaded: bool) -> None:
+        self._timer.cancel()
+        if self.begun and loaded:
+            self._say(f"\nDone! ({monotonic() - self._since:.2f}s)\n{_RULE}\n")
+
+    def start(self, status: int, headers: Headers, length: int | None) -> None:
+        if not self.begun:
+            self._reply.start(status, headers, length)
+        elif status != 200:
+            self._refusal = status, bytearray()
+
+    def write(self, chunk: bytes) -> bool:
+        if self._refusal is None:
+            return self._reply.write(chunk)
+        if len(self._refusal[1]) < _MAX_ERROR_BYTES:
+            self._refusal[1].extend(chunk)
+        return True
+
+    async def drain(self) -> None:
+        await self._reply.drain()
+
+    def conclude(self) -> None:
+        """The backend's reply is over. If it was an error, the client has yet to hear it."""
+        if self._refusal is None:
+            return
+        status, body = self._refusal
+        try:
+            error = msgspec.json.decode(body)["error"]
+        except (msgspec.DecodeError, UnicodeError, LookupError, TypeError):
+            error = None
+        if isinstance(error, dict):
+            self._send_error(error)
+        else:
+            self.fail(Failure(status, str(error or body.decode(errors="replace") or f"the engine answered {status}")))
+
+    def fail(self, failure: Failure) -> None:
+        self._send_error(failure.as_json()["error"])
+
+    def _send_error(self, error: dict[str, Any]) -> None:
+        if self._anthropic:
+            self._reply.write(b"event: error\ndata: %b\n\n" % msgspec.json.encode({"type": "error", "error": error}))
+        else:
+            self._reply.write(b"data: %b\n\ndata: [DONE]\n\n" % msgspec.json.encode({"error": error}))
+
+    def _tick(self) -> None:
+        if self.begun:
+            self._say(".")
+        else:
+            self.begun = True
+            self._reply.start(200, EVENT_STREAM, None)
+            self._say(f"{_RULE}{COMPATIBLE_NAME} loading model: {self._model}\n")
+        position = self._position()
+        if position and position != self._last_position:
+            self._say(f"\nQueue position: #{position} ")
+        self._last_position = position
+        self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+
+    def _say(self, text: str) -> None:
+        if not self._as_text:
+            self._reply.write(f": {' '.join(text.replace(_RULE, '').split())}\n\n".encode())
+            return
+        chunk = {
+            "id": "loading",
+            "object": "chat.completion.chunk",
+            "created": int(time()),
+            "model": self._model,
+            "choices": [{"index": 0, "delta": {"reasoning_content": text}}],
+        }
+        self._reply.write(b"data: %b\n\n" % msgspec.json.encode(chunk))

@@ -1,0 +1,154 @@
+"""From the name that a client gives to a Destination: profile pin, selector, ID, alias, peer/model, bare peer model."""
+
+import difflib
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rigfit.config import Config, Selector
+from rigfit.gateway.destinations import Destination, LocalModel, PeerModel
+from rigfit.gateway.failures import Failure
+from rigfit.gateway.peers import Peers
+from rigfit.runtime import Supervisor
+
+_LONGEST_NAME_SHOWN = 200
+
+
+class Choice(NamedTuple):
+    destination: Destination
+    name: str  # after pins and selectors; the backend and the filters see this one
+    no_evict: bool = False
+    spilled_by: str | None = None  # the selector that counts this request
+
+
+def destinations(
+    config: Config, supervisor: Supervisor, peers: Peers, holds_own_key: Callable[[bytes], bool]
+) -> dict[str, Destination]:
+    """The one place where a name is tied to where it is served."""
+    local = {name: LocalModel(entry, supervisor, holds_own_key) for name, entry in config.models.items()}
+    remote = [
+        (model, PeerModel(peer_id, peer, model, holds_own_key))
+        for peer_id, peer in config.peers.items()
+        for model in peers.models(peer_id)
+    ]
+    offers = Counter(model for model, _ in remote)
+    return {
+        **{model: destination for model, destination in remote if offers[model] == 1},
+        **{destination.name: destination for _, destination in remote},
+        **{alias: local[name] for alias, name in config.aliases.items()},
+        **local,
+    }
+
+
+class Names:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.profile: str | None = None
+        self._supervisor = supervisor
+        self._config = Config()
+        self._choices: dict[str, Choice] = {}
+        self._open: Counter[tuple[str, str]] = Counter()  # requests, by selector and target
+        self._turns: Counter[str] = Counter()
+
+    def configure(self, config: Config, known: dict[str, Destination]) -> None:
+        self._config = config
+        self._choices = {name: Choice(destination, name) for name, destination in known.items()}
+        if self.profile not in config.profiles:
+            self.profile = None
+
+    def resolve(self, name: str) -> Choice:
+        """Give the Choice to `done` when its request ends."""
+        pinned = self._pinned(name) if self.profile else name
+        if pinned in self._config.selectors:
+            return self._select(pinned, self._config.selectors[pinned])
+        choice = self._choices.get(pinned)
+        if choice is None:
+            raise self.unknown(name, "no router for requested model")
+        return choice
+
+    def done(self, choice: Choice) -> None:
+        if choice.spilled_by:
+            self._open[choice.spilled_by, choice.name] -= 1
+
+    def longest(self, segments: list[str]) -> tuple[Choice, int]:
+        """The longest name that a path begins with, and how many segments that takes. Selectors do not apply."""
+        for count in range(len(segments), 0, -1):
+            if choice := self._choices.get(self._pinned("/".join(segments[:count]))):
+                return choice, count
+        raise self.unknown(segments[0], "model not found")
+
+    def destination(self, name: str) -> Destination:
+        return self._choices[name].destination
+
+    def local_id(self, name: str) -> str:
+        model = self._config.aliases.get(name, name)
+        if model not in self._config.models:
+            raise self.unknown(name, "model not found")
+        return model
+
+    def unknown(self, name: str, opening: str) -> Failure:
+        name = name[:_LONGEST_NAME_SHOWN]
+        if not self._pinned(name) and name:
+            return Failure(404, f"{opening}: the profile {self.profile} disables {name!r}")
+        offered = {known.lower(): known for known in self._offered() if known != name}
+        nearest = difflib.get_close_matches(name.lower(), offered, 3)
+        nearest = nearest or [known for known in offered if name.lower() in known][:3]
+        remedy = "GET /v1/models lists the models."
+        if nearest:
+            remedy = f"Did you mean {' or '.join(offered[known] for known in nearest)}?"
+        elif 0 < len(offered) <= 10:
+            remedy = f"The models are {', '.join(offered.values())}."
+        return Failure(404, f"{opening}: {name!r}. {remedy}")
+
+    def _offered(self) -> list[str]:
+        config = self._config
+        hidden = {name for name, entry in config.models.items() if entry.unlisted}
+        models = [name for name, choice in self._choices.items() if choice.destination.name not in hidden]
+        return models + [name for name, selector in config.selectors.items() if not selector.unlisted]
+
+    def _pinned(self, name: str) -> str:
+        """Empty when the active profile disables the name."""
+        return (self._config.profiles[self.profile].pins.get(name, name) or "") if self.profile else name
+
+    def _select(self, name: str, selector: Selector) -> Choice:
+        targets = [self._choices[target] for target in selector.targets if target in self._choices]
+        if selector.strategy == "spillover":
+            return self._spill(name, selector.spillover, targets)
+        if selector.strategy == "warm":
+            targets.sort(key=lambda target: {"ready": 0, "starting": 1}.get(self._state(target), 2))
+        elif selector.strategy == "fit":
+            targets.sort(key=self._price)
+        if not targets:
+            raise _nothing_available(name)
+        return targets[0]._replace(no_evict=selector.no_evict)
+
+    def _spill(self, name: str, threshold: int, targets: list[Choice]) -> Choice:
+        def busy(target: Choice) -> int:
+            return self._open[name, target.name]
+
+        usable = [target for target in targets if self._state(target) != "stopping"]
+        active = [target for target in usable if busy(target) or self._state(target) in ("ready", "starting")]
+        spare = [target for target in usable if target not in active]
+        least = min(map(busy, active), default=threshold)
+        if spare and least >= threshold:
+            chosen = spare[0]
+        elif active:
+            tied = [target for target in active if busy(target) == least]
+            chosen = tied[self._turns[name] % len(tied)]
+            self._turns[name] += 1
+        else:
+            raise _nothing_available(name)
+        self._open[name, chosen.name] += 1
+        return chosen._replace(spilled_by=name)
+
+    def _state(self, target: Choice) -> str:
+        local = isinstance(target.destination, LocalModel)
+        return self._supervisor.state(target.destination.name) if local else "elsewhere"
+
+    def _price(self, target: Choice) -> tuple[bool, tuple[float, int], bool]:
+        local = isinstance(target.destination, LocalModel)
+        price = self._supervisor.eviction_price(target.destination.name) if local else None
+        return price is None, price or (0, 0), self._state(target) != "ready"
+
+
+def _nothing_available(selector: str) -> Failure:
+    return Failure(503, f"no target of the selector {selector} is available now")

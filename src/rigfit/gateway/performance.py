@@ -1,0 +1,53 @@
+"""The last hour of the machine's load, sampled in a thread."""
+
+import asyncio
+from collections import deque
+from time import time
+from typing import Any, NamedTuple
+
+from rigfit.hardware import sample_gpus, sample_host
+
+_KEPT_SECONDS = 3600
+
+
+class Sample(NamedTuple):
+    at: float
+    host: dict[str, Any]
+    gpus: list[dict[str, Any]]
+
+
+def take_sample() -> Sample:
+    return Sample(time(), sample_host(), sample_gpus())
+
+
+class Performance:
+    def __init__(self) -> None:
+        self._samples: deque[Sample] = deque()
+        self._every: float | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def configure(self, every_seconds: float | None) -> None:
+        """None stops the sampling."""
+        if every_seconds == self._every:
+            return
+        if self._task:
+            self._task.cancel()
+        self._every = every_seconds
+        self._task = asyncio.create_task(self._keep_sampling(every_seconds)) if every_seconds else None
+
+    async def samples(self) -> list[Sample]:
+        """Oldest first, and never empty."""
+        if not self._samples:
+            await self._sample()
+        return list(self._samples)
+
+    async def _sample(self) -> None:
+        sample = await asyncio.to_thread(take_sample)
+        self._samples.append(sample)
+        while self._samples[0].at < sample.at - _KEPT_SECONDS:
+            self._samples.popleft()
+
+    async def _keep_sampling(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            await self._sample()

@@ -1,0 +1,75 @@
+"""Reloads, one at a time. Any number asked for during one become one more, which reads the files as they end up."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rigfit.config import Config, load_config
+from rigfit.errors import RigfitError
+from rigfit.findings import Finding
+from rigfit.runtime import LogBook
+
+_WATCH_SECONDS = 0.25
+
+Fingerprint = tuple[tuple[str, int, int, int], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ConfigSource:
+    file: Path | None
+    directory: Path | None = None
+
+    def load(self) -> Config:
+        return load_config(self.file, self.directory)
+
+    def fingerprint(self) -> Fingerprint:
+        """Polled, because that also works through swapped links, bind mounts and network file systems."""
+        paths = [self.file] if self.file else []
+        if self.directory:
+            paths += sorted(path for pattern in ("*.yml", "*.yaml") for path in self.directory.glob(pattern))
+        found = []
+        for path in paths:
+            try:
+                status = path.stat()
+            except OSError:
+                continue
+            found.append((str(path), status.st_ino, status.st_size, status.st_mtime_ns))
+        return tuple(found)
+
+
+def describe_finding(finding: Finding) -> str:
+    place = ":".join(str(part) for part in (finding.file, finding.line) if part) or "config"
+    return f"{place}: {f'{finding.model}: ' if finding.model else ''}{finding.message} [{finding.code}]"
+
+
+class Reloader:
+    def __init__(self, source: ConfigSource, apply: Callable[[Config], Awaitable[None]], logs: LogBook) -> None:
+        self._source = source
+        self._apply = apply
+        self._logs = logs
+        self._wanted = asyncio.Event()
+
+    def request(self) -> None:
+        self._wanted.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._wanted.wait()
+            self._wanted.clear()
+            try:
+                await self._apply(await asyncio.to_thread(self._source.load))
+            except RigfitError as error:
+                self._logs.error(f"The config was not reloaded, and the old one stays: {error}")
+            else:
+                self._logs.info("The config was reloaded.")
+
+    async def watch(self, loaded: Fingerprint) -> None:
+        """A change counts once it has held still, because an editor's half-written file is often a valid config."""
+        seen = loaded
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            before, seen = seen, await asyncio.to_thread(self._source.fingerprint)
+            if seen == before != loaded:
+                loaded = seen
+                self.request()

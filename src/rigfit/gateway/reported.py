@@ -1,0 +1,60 @@
+"""What a running engine says that it can do. It is asked once a launch, and only when somebody lists the models."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from rigfit.config import Capabilities, Entry
+from rigfit.gateway.backend import Backend
+from rigfit.gateway.connection import BackendError
+from rigfit.gateway.fetching import fetch
+from rigfit.gateway.forwarding import Forwarding
+from rigfit.runtime import Supervisor
+
+_SECONDS = 0.5
+_ANONYMOUS = Forwarding(keeps_host=False, withholds=None)
+
+
+class Reported:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._known: dict[str, tuple[Entry, Capabilities]] = {}
+        self._asked: set[str] = set()
+
+    def about(self, entry: Entry) -> Capabilities | None:
+        asked_as, capabilities = self._known.get(entry.id, (None, None))
+        return capabilities if asked_as == entry else None
+
+    def state_changed(self, model: str) -> None:
+        if model in self._asked and self._supervisor.peek(model) is None:
+            self._asked.discard(model)
+
+    async def ask_ready_models(self) -> None:
+        entries = self._supervisor.config.models.values()
+        ready = [(entry, at.url) for entry in entries if (at := self._supervisor.peek(entry.id))]
+        await asyncio.gather(*(self._ask(entry, url) for entry, url in ready if entry.id not in self._asked))
+
+    async def _ask(self, entry: Entry, url: str) -> None:
+        self._asked.add(entry.id)
+        if entry.capabilities and entry.capabilities.context:
+            return
+        backend = Backend(url, entry.timeouts, keep_alive=False)
+        for path in ("/props", "/v1/models"):
+            with suppress(BackendError, msgspec.DecodeError, UnicodeError):
+                if found := _read(msgspec.json.decode(await fetch(backend, _ANONYMOUS, path, _SECONDS))):
+                    self._known[entry.id] = entry, found
+                    return
+
+
+def _read(document: Any) -> Capabilities | None:
+    match document:
+        case {"default_generation_settings": {"n_ctx": int(context)}}:  # llama-server's /props
+            modalities = document.get("modalities")
+            kinds = {"vision": "image", "audio": "audio"} if isinstance(modalities, dict) else {}
+            more = tuple(kind for key, kind in kinds.items() if modalities.get(key))
+            return Capabilities(inputs=("text", *more) if more else (), context=context)
+        case {"data": [{"max_model_len": int(context)}, *_]}:  # vLLM's /v1/models
+            return Capabilities(context=context)
+    return None

@@ -1,0 +1,52 @@
+"""The gateway itself, and the machine that it runs on."""
+
+import asyncio
+
+from aiohttp import web
+
+from rigfit import __version__
+from rigfit.gateway.access import Access
+from rigfit.gateway.failures import json_response
+from rigfit.gateway.gateway import Gateway
+from rigfit.gateway.routing import Route
+from rigfit.gateway.timestamps import parse_rfc3339
+from rigfit.hardware import hardware_snapshot
+
+_OLLAMA_API_VERSION = "0.12.6"
+"""Ollama's clients read `version` as Ollama's own, and refuse a low one: VS Code's Copilot wants 0.6.4."""
+
+
+async def _health(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    return web.Response(text="OK")
+
+
+async def _home(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    return web.Response(text="rigfit is running. GET /v1/models lists its models.\n")
+
+
+async def _version(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    ours = {"rigfit": __version__, "commit": f"rigfit-{__version__}", "build_date": "unknown"}
+    return json_response({"version": _OLLAMA_API_VERSION, **ours})
+
+
+async def _hardware(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    return json_response(await asyncio.to_thread(hardware_snapshot, gateway.described_hardware))
+
+
+async def _performance(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    if gateway.config.performance_every is None:
+        return json_response({"enabled": False}, 503)
+    after = parse_rfc3339("after", request.query["after"]) if request.query.get("after") else 0
+    samples = [sample for sample in await gateway.performance.samples() if sample.at > after]
+    hosts, gpus = [sample.host for sample in samples], [gpu for sample in samples for gpu in sample.gpus]
+    return json_response({"enabled": True, "sys_stats": hosts, "gpu_stats": gpus})
+
+
+ROUTES = (
+    Route("GET", "/", _home, Access.OPEN),
+    Route("GET", "/health", _health, Access.OPEN),
+    Route("GET", "/wol-health", _health, Access.OPEN),
+    Route("GET", "/api/version", _version, Access.MODEL),
+    Route("GET", "/api/hardware", _hardware),
+    Route("GET", "/api/performance", _performance),
+)

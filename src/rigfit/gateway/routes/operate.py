@@ -1,0 +1,92 @@
+"""Seeing what runs, and loading, unloading, pausing and cancelling."""
+
+import shlex
+from urllib.parse import unquote
+
+from aiohttp import web
+
+from rigfit.config import Entry, mask, mask_argv
+from rigfit.gateway.access import refuse_planted_link
+from rigfit.gateway.failures import json_response
+from rigfit.gateway.gateway import Gateway
+from rigfit.gateway.routing import Route
+
+_DONE = {"msg": "ok"}
+
+
+async def _running(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    entries = [entry for name, entry in sorted(gateway.config.models.items())]
+    running = [entry for entry in entries if gateway.supervisor.state(entry.id) not in ("stopped", "sleeping")]
+    return json_response({"running": [_describe(gateway, entry) for entry in running]})
+
+
+def _describe(gateway: Gateway, entry: Entry) -> dict[str, object]:
+    status, secrets = gateway.supervisor.model_status(entry.id), gateway.config.secrets
+    return {
+        "model": entry.id,
+        "state": status.state,
+        "cmd": shlex.join(mask_argv(status.argv or entry.argv, secrets)),
+        "proxy": mask(status.url or entry.proxy, secrets),
+        "ttl": entry.ttl,
+        "name": entry.name,
+        "description": entry.description,
+    }
+
+
+async def _status(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    return json_response(gateway.supervisor.status())
+
+
+async def _unload_by_link(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    refuse_planted_link(request)
+    await gateway.supervisor.unload(None)
+    return web.Response(text="OK")
+
+
+async def _unload_all(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    await gateway.supervisor.unload(None)
+    return json_response(_DONE)
+
+
+async def _unload(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.Response:
+    await gateway.supervisor.unload(gateway.names.local_id(unquote(rest)))
+    return web.Response(text="OK")
+
+
+async def _load(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.Response:
+    model = gateway.names.local_id(unquote(rest))
+    (await gateway.names.destination(model).acquire(no_evict=False)).release()
+    return json_response({"model": model, "state": "ready"})
+
+
+async def _pause(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    await gateway.supervisor.pause()
+    return json_response(_DONE)
+
+
+async def _resume(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    gateway.supervisor.resume()
+    return json_response(_DONE)
+
+
+async def _inflight(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    return json_response({"requests": gateway.inflight.snapshot()})
+
+
+async def _cancel(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.Response:
+    gateway.inflight.cancel(rest)
+    return json_response(_DONE)
+
+
+ROUTES = (
+    Route("GET", "/running", _running),
+    Route("GET", "/api/status", _status),
+    Route("GET", "/unload", _unload_by_link),
+    Route("POST", "/api/models/unload", _unload_all),
+    Route("POST", "/api/models/unload/*", _unload),
+    Route("POST", "/api/models/load/*", _load),
+    Route("POST", "/api/models/pause", _pause),
+    Route("POST", "/api/models/resume", _resume),
+    Route("GET", "/api/inflight", _inflight),
+    Route("POST", "/api/inflight/*/cancel", _cancel),
+)

@@ -1,0 +1,108 @@
+"""The routes that name their model in the path, and reach any path of its backend."""
+
+import re
+from urllib.parse import unquote
+
+from aiohttp import web
+
+from rigfit.gateway.access import Access
+from rigfit.gateway.bodies import Asked, read_body
+from rigfit.gateway.call import Call
+from rigfit.gateway.destinations import Address
+from rigfit.gateway.failures import Failure
+from rigfit.gateway.gateway import Gateway
+from rigfit.gateway.names import Choice
+from rigfit.gateway.reply import ClientReply
+from rigfit.gateway.routing import ANY, Handler, Route
+from rigfit.gateway.websockets import GOING_AWAY, Tunnel, is_upgrade
+
+_MONITORING = re.compile(r"(/v1)?/(metrics|healthz?|health/\w+|readyz?|livez|ping|slots|load|version|is_sleeping)/?")
+_MAX_NAME_SEGMENTS = 16
+
+
+def ready_address(choice: Choice) -> Address:
+    address = choice.destination.peek()
+    if address is None:
+        model = choice.destination.name
+        raise Failure(409, f"the model {model} is not loaded, and this request does not load it: `rigfit load` does")
+    return address
+
+
+async def pass_socket(gateway: Gateway, call: Call, choice: Choice, tunnel: Tunnel, load: bool) -> web.StreamResponse:
+    call.tunnel = tunnel
+    gateway.tunnels.add(tunnel)
+    try:
+        held = load and not choice.destination.ignores_websockets
+        await gateway.relay.send(call, choice, unheld=None if held else ready_address(choice))
+    except Failure as failure:
+        if tunnel.client is None:
+            raise
+        return await refuse_on_socket(tunnel.client, failure)
+    finally:
+        gateway.tunnels.discard(tunnel)
+    assert tunnel.client is not None
+    return tunnel.client
+
+
+async def refuse_on_socket(client: web.WebSocketResponse, failure: Failure) -> web.WebSocketResponse:
+    if not client.closed:
+        await client.send_json({"type": "error", "error": failure.as_json()["error"]})
+        await client.close(code=GOING_AWAY)
+    return client
+
+
+async def _pass(
+    gateway: Gateway, request: web.BaseRequest, choice: Choice, path: str, load: bool
+) -> web.StreamResponse:
+    reply = ClientReply(request)
+    asked = Asked(choice.name, False, "path")
+    if is_upgrade(request):
+        tunnel = Tunnel(request, gateway.config.max_request_bytes)
+        return await pass_socket(gateway, Call.of(request, asked, path, b"", reply), choice, tunnel, load)
+    call = Call.of(request, asked, path, await read_body(request, gateway.config.max_request_bytes), reply)
+    if request.method in ("GET", "HEAD") and _watches(request, path):
+        return await gateway.relay.answer(call, choice, reply, unheld=ready_address(choice))
+    if not load:
+        ready_address(choice)
+    return await gateway.relay.answer(call, choice, reply)
+
+
+def _watches(request: web.BaseRequest, path: str) -> bool:
+    return bool(_MONITORING.fullmatch(path)) or request.query.get("autoload") == "false"
+
+
+def _add_slash(request: web.BaseRequest) -> web.Response:
+    url = request.rel_url
+    location = f"{url.raw_path}/?{url.raw_query_string}" if url.raw_query_string else f"{url.raw_path}/"
+    return web.Response(status=301 if request.method in ("GET", "HEAD") else 308, headers={"Location": location})
+
+
+async def _upstream(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.StreamResponse:
+    segments = rest.split("/", _MAX_NAME_SEGMENTS)
+    choice, used = gateway.names.longest([unquote(segment) for segment in segments])
+    if used == len(segments):
+        return _add_slash(request)
+    path = "/" + "/".join(segments[used:])
+    ignored = any(re.search(pattern, unquote(path)) for pattern in gateway.config.ignore_paths)
+    return await _pass(gateway, request, choice, path, load=not ignored)
+
+
+def _application(model: str, *, only_root_loads: bool) -> Handler:
+    async def handle(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.StreamResponse:
+        choice, _ = gateway.names.longest([model])
+        return await _pass(gateway, request, choice, f"/{rest}", load=not (rest and only_root_loads))
+
+    return handle
+
+
+async def _to_root(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    return _add_slash(request)
+
+
+ROUTES = (
+    Route(ANY, "/upstream/*", _upstream, Access.MODEL),
+    Route(ANY, "/comfyui", _to_root, Access.MODEL),
+    Route(ANY, "/comfyui/*", _application("comfyui_auto", only_root_loads=True), Access.MODEL),
+    Route(ANY, "/audiocpp", _to_root, Access.MODEL),
+    Route(ANY, "/audiocpp/*", _application("audiocpp_auto", only_root_loads=False), Access.MODEL),
+)

@@ -1,0 +1,108 @@
+"""The gateway as a process: its start, its signals and its stop."""
+
+import asyncio
+import ctypes
+import gc
+import resource
+import signal
+import socket
+import ssl
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvloop
+
+from rigfit.config import Config
+from rigfit.errors import UsageError
+from rigfit.gateway.address import bind, choose_address, tls_context
+from rigfit.gateway.gateway import Gateway
+from rigfit.gateway.reloading import ConfigSource, Fingerprint, Reloader
+from rigfit.gateway.server import Server
+from rigfit.hardware import Machine
+from rigfit.memory import MIB
+
+DRAIN_SECONDS = 30
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
+_MOST_FILES = 65536
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    source: ConfigSource
+    listen: str | None = None
+    host: str | None = None
+    hardware: Machine | None = None
+    tls_certificate: Path | None = None
+    tls_key: Path | None = None
+    watch: bool = False
+
+
+def serve(options: Options) -> None:
+    """Returns after SIGINT or SIGTERM, when every engine has stopped. Raises RigfitError if it cannot start."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the loop can take it
+    fingerprint = options.source.fingerprint()
+    config = options.source.load()
+    tls = tls_context(options.tls_certificate, options.tls_key)
+    listener = bind(choose_address(options.listen, config, options.host, tls=tls is not None))
+    _tune_process()
+    uvloop.run(_run(options, config, fingerprint, listener, tls))
+
+
+async def _run(
+    options: Options, config: Config, fingerprint: Fingerprint, listener: socket.socket, tls: ssl.SSLContext | None
+) -> None:
+    gateway = Gateway(config, host=options.host, hardware=options.hardware)
+    server = Server(gateway, listener, tls)
+
+    async def apply(new: Config) -> None:
+        if options.host is not None and options.host not in new.hosts:
+            raise UsageError(f"It has no host {options.host!r}, which this gateway runs as.")
+        had_keys = bool(gateway.config.api_keys)
+        await gateway.reload(new)
+        if had_keys:
+            server.warn_if_open()
+
+    reloader, stop = Reloader(options.source, apply, gateway.logs), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGHUP, reloader.request)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop.set)
+    chores = []
+    try:
+        await gateway.start()
+        await server.start()
+        chores.append(asyncio.create_task(reloader.run()))
+        if options.watch:
+            chores.append(asyncio.create_task(reloader.watch(fingerprint)))
+        gc.freeze()  # what is loaded by now stays, so collections need not walk it
+        await stop.wait()
+    finally:
+        for chore in chores:
+            chore.cancel()
+        stop.clear()
+        await _drain(gateway, server, stop)
+        await gateway.close()
+
+
+async def _drain(gateway: Gateway, server: Server, impatient: asyncio.Event) -> None:
+    count = len(gateway.inflight.calls)
+    waiting = f" Waiting up to {DRAIN_SECONDS} s for {count} in progress; a second signal ends them." if count else ""
+    gateway.logs.info(f"Stopping.{waiting}")
+    steps = [asyncio.create_task(server.drain(DRAIN_SECONDS)), asyncio.create_task(impatient.wait())]
+    await asyncio.wait(steps, return_when=asyncio.FIRST_COMPLETED)
+    for step in steps:
+        step.cancel()
+    await asyncio.wait(steps)
+
+
+def _tune_process() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # a stream takes two descriptors, and the usual limit is 1024
+        wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    # By default glibc maps and unmaps each large body, and the page faults cost a third of such a request.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, 8 * MIB)

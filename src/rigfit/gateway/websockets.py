@@ -1,0 +1,120 @@
+"""WebSockets, passed on a message at a time. Each side is read only as fast as the other takes it."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import aiohttp
+import msgspec
+from aiohttp import WSMsgType, web
+from multidict import CIMultiDict
+from yarl import URL
+
+from rigfit.config import Timeouts
+from rigfit.gateway.connection import Unreachable
+from rigfit.gateway.failures import Failure
+from rigfit.gateway.json_edit import Container
+
+Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
+
+GOING_AWAY = 1001
+_NOT_FOR_THE_WIRE = (None, 0, 1005, 1006, 1015)  # RFC 6455, section 7.4.1
+_UNEXPECTED = 1011
+_CLOSING_SECONDS = 2
+
+
+def is_upgrade(request: web.BaseRequest) -> bool:
+    return request.method == "GET" and request.headers.get("Upgrade", "").lower() == "websocket"
+
+
+def offered_protocols(request: web.BaseRequest) -> list[str]:
+    offered = ",".join(request.headers.getall("Sec-WebSocket-Protocol", ()))
+    return [name.strip() for name in offered.split(",") if name.strip()]
+
+
+class Opening(NamedTuple):
+    """A first message that was read to learn the model, and where in it the model is named."""
+
+    text: str
+    field: tuple[str, ...]
+
+    def naming(self, model: str) -> str:
+        message = Container(self.text.encode())
+        message.put(self.field, msgspec.json.encode(model))
+        return message.render().decode()
+
+
+class Tunnel:
+    """`client` is None until the handshake is accepted, which if possible waits for the backend to accept its own."""
+
+    def __init__(self, request: web.BaseRequest, limit_bytes: int) -> None:
+        self.client: web.WebSocketResponse | None = None
+        self.opening: Opening | None = None
+        self._request = request
+        self._limit_bytes = limit_bytes
+        if not web.WebSocketResponse().can_prepare(request).ok:
+            raise Failure(400, "this route needs a WebSocket handshake")
+
+    async def accept(self, protocols: Sequence[str]) -> web.WebSocketResponse:
+        self.client = web.WebSocketResponse(
+            protocols=protocols, max_msg_size=self._limit_bytes, compress=False, timeout=_CLOSING_SECONDS
+        )
+        await self.client.prepare(self._request)
+        return self.client
+
+    async def close(self, code: int) -> None:
+        if self.client is not None:
+            await self.client.close(code=code)
+
+    async def run(self, url: str, header_lines: bytes, model: str, timeouts: Timeouts) -> None:
+        pairs = (line.decode(errors="replace").partition(": ") for line in header_lines.splitlines())
+        headers = CIMultiDict((name, value) for name, _, value in pairs if not name.lower().startswith("sec-websocket"))
+        timeout = aiohttp.ClientTimeout(total=None, connect=timeouts.connect or None)
+        async with aiohttp.ClientSession(timeout=timeout) as session:
+            try:
+                engine = await session.ws_connect(
+                    URL(url, encoded=True),
+                    headers=headers,
+                    protocols=offered_protocols(self._request),
+                    max_msg_size=self._limit_bytes,
+                )
+            except aiohttp.WSServerHandshakeError as refusal:
+                status = refusal.status if refusal.status >= 400 else 502
+                raise Failure(status, f"the backend answered {refusal.status} to the WebSocket handshake") from None
+            except (aiohttp.ClientError, TimeoutError) as error:
+                raise Unreachable(f"cannot open a WebSocket: {error}") from None
+            client = self.client
+            if client is None:
+                client = await self.accept([engine.protocol] if engine.protocol else [])
+            await _join(client, engine, self.opening.naming(model) if self.opening else None)
+
+
+async def _join(client: Socket, engine: Socket, opening: str | None) -> None:
+    pumps = [asyncio.create_task(_pump(client, engine, opening)), asyncio.create_task(_pump(engine, client, None))]
+    try:
+        await asyncio.wait(pumps)
+    finally:
+        for pump in pumps:
+            pump.cancel()
+
+
+async def _pump(source: Socket, sink: Socket, opening: str | None) -> None:
+    try:
+        if opening:
+            await sink.send_str(opening)
+        while True:
+            message = await source.receive()
+            if message.type is WSMsgType.TEXT:
+                await sink.send_str(message.data)
+            elif message.type is WSMsgType.BINARY:
+                await sink.send_bytes(message.data)
+            else:
+                break
+    except ConnectionError:
+        await source.close(code=GOING_AWAY)
+        return
+    if message.type is WSMsgType.CLOSE:
+        code = 1000 if message.data in _NOT_FOR_THE_WIRE else message.data
+        await sink.close(code=code, message=(message.extra or "").encode())
+    else:
+        await sink.close(code=_UNEXPECTED)
