@@ -1,0 +1,188 @@
+"""Scores the vLLM memory model against public start-up logs.
+
+    python -m benchmarks.vllm_accuracy [--fit] [DATA]
+
+DATA holds `vllm-launches.json` and `models/NAME/config.json`. `--fit` prints the constants that fit all cases.
+"""
+
+import json
+import shutil
+import statistics
+import sys
+import tempfile
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+from rigfit.checkpoints import read_checkpoint
+from rigfit.engines.engine import Invocation, Situation
+from rigfit.engines.vllm import ENGINE
+from rigfit.engines.vllm.footprint import predict
+from rigfit.engines.vllm.overhead import DOUBT_FLOOR_BYTES, FITTED, Constants, overhead
+from rigfit.engines.vllm.versions import rules_of
+from rigfit.hardware import describe
+from rigfit.memory import GIB
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+STATED_SIZES = {"cyankiwi/Qwen3.5-122B-A10B-AWQ-4bit": 80e9}  # rounded, and from another user than the log's
+UNNAMED_CARD = "RTX 3090"  # as in examples/quad.yaml; a logged total replaces its size
+
+
+@dataclass(frozen=True)
+class Case:
+    record: dict
+    invocation: Invocation
+    situation: Situation
+    weights_from: str | None  # None: the size of the weights is not known
+
+    @property
+    def observed(self):
+        return self.record["observed"]
+
+    @property
+    def kv_gib(self):
+        return self.observed.get("final_kv_gib", self.observed["available_kv_gib"])
+
+
+def load_cases(data=DATA):
+    with tempfile.TemporaryDirectory() as scratch:
+        records = json.loads((data / "vllm-launches.json").read_text())
+        return [_case(record, data, Path(scratch) / record["id"]) for record in records]
+
+
+def _case(record, data, folder):
+    """A folder with config.json and a total size is all that the model is given."""
+    folder.mkdir()
+    config = Path(shutil.copy(data / "models" / record["model_config"] / "config.json", folder))
+    size, weights_from = _weights(record, "quantization_config" in json.loads(config.read_text()))
+    if size:
+        index = {"metadata": {"total_size": round(size)}, "weight_map": {}}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    gpu, known = record["gpu"], record.get("check_inputs", {})
+    named = not any(words in gpu["name"] for words in ("not stated", "not seen"))
+    card = {"name": gpu["name"].partition(" (")[0] if named else UNNAMED_CARD}
+    if "total_mib" in gpu:
+        card["memory"] = f"{gpu['total_mib']}MiB"
+    ram = "121.69GiB" if "GB10" in gpu["name"] else "512GiB"
+    machine = describe({"ram": {"total": ram}, "gpus": [card] * gpu.get("count", 1)})
+    build = ENGINE.assume(record["vllm_version"] or known["rules_of_version"])
+    args = record["args"] | ({"kv_cache_dtype": "fp8"} if known.get("effective_kv_cache_dtype") else {})
+    invocation = Invocation(("vllm", "serve"), (record["model"], *_words(args)))
+    return Case(record, invocation, Situation(read_checkpoint(str(folder)), machine, build), weights_from)
+
+
+def _weights(record, config_is_quantized):
+    observed, args = record["observed"], record["args"]
+    if size := observed.get("checkpoint_gib", 0) * GIB or STATED_SIZES.get(record["model"]):
+        return size, "files"
+    if config_is_quantized or ("quantization" not in args and "weights_gib" in observed):
+        return None, "config"
+    if "weights_gib" in observed:
+        return observed["weights_gib"] * GIB * args.get("tensor_parallel_size", 1), "log"
+    return None, None
+
+
+def _words(args):
+    for name, value in args.items():
+        if isinstance(value, bool):
+            yield f"--{'' if value else 'no-'}{name}"
+        else:
+            yield from (f"--{name}", json.dumps(value) if isinstance(value, dict) else str(value))
+
+
+def figures(case, kv_bytes):
+    """What vLLM would log with a pool of this size."""
+    footprint = predict(case.invocation, case.situation)
+    footprint = replace(footprint, ranks=tuple(replace(rank, kv_bytes=kv_bytes) for rank in footprint.ranks))
+    layout, concurrency = footprint.layout, footprint.concurrency()
+    if rules_of(case.situation.build.version).tokens_from_concurrency:
+        tokens = int(concurrency * footprint.context())
+    else:
+        tokens = footprint.blocks() // sum(group.count for group in layout.groups) * layout.block_tokens
+    needed_blocks = layout.blocks_for(footprint.context())
+    return {
+        "kv_tokens": tokens,
+        "max_concurrency": float(f"{concurrency:.2f}"),
+        "block_size": layout.block_tokens,
+        "num_blocks": footprint.blocks(),
+        "auto_fit_max_model_len": footprint.longest(),
+        "estimated_max_model_len": footprint.longest(),
+        "needed_kv_gib": round(needed_blocks * layout.block_bytes[0] / GIB, 2),
+    }
+
+
+def arithmetic_agrees(case):
+    """Whether some pool size that rounds to the logged one gives every logged figure exactly."""
+    known = case.record.get("check_inputs", {})
+    kv_gib, slack = known.get("limiting_kv_gib", case.kv_gib), 0.005 + known.get("kv_gib_slack", 0)
+    low, high = round((kv_gib - slack) * GIB), round((kv_gib + slack) * GIB)
+    step = min(predict(case.invocation, case.situation).layout.block_bytes)
+    return any(
+        all(case.observed.get(name, value) == value for name, value in figures(case, size).items())
+        for size in (*range(low, high, step), high)
+    )
+
+
+def fit(cases):
+    """Least absolute error, by coordinate descent from values that know nothing of the data."""
+    footprints = [predict(case.invocation, case.situation) for case in cases]
+    true_bytes = [
+        footprint.ranks[0].overhead.budgeted_bytes + footprint.ranks[0].kv_bytes - case.kv_gib * GIB
+        for case, footprint in zip(cases, footprints, strict=True)
+    ]
+
+    def overheads(constants):
+        return [overhead(f.settings, f.situation, f.gpus[0], 0, constants).budgeted_bytes for f in footprints]
+
+    def error(constants):
+        return sum(abs(ours - true) for ours, true in zip(overheads(constants), true_bytes, strict=True))
+
+    names = [field.name for field in fields(Constants) if field.name != "doubt_share"]
+    best = Constants(**{name: 0.5 if name.endswith("_gib") else 16.0 for name in names})
+    for factor in (2, 2, 2, 1.4, 1.4, 1.4, 1.15, 1.15, 1.15, 1.05, 1.05, 1.05):
+        for name in names:
+            tries = (replace(best, **{name: getattr(best, name) * by}) for by in (1, factor, 1 / factor))
+            best = min(tries, key=error)
+    shares = sorted(
+        (abs(ours - true) - DOUBT_FLOOR_BYTES - footprint.ranks[0].weights.doubt_bytes) / ours
+        for ours, true, footprint in zip(overheads(best), true_bytes, footprints, strict=True)
+    )
+    return replace(best, doubt_share=max(0.0, shares[-1]))
+
+
+def miss(case, constants=FITTED):
+    """The error in the first rank's pool and the half-width of the stated range, in GiB."""
+    rank = predict(case.invocation, case.situation, constants).ranks[0]
+    return rank.kv_bytes / GIB - case.kv_gib, rank.doubt_bytes / GIB
+
+
+def summary(misses):
+    held = sum(abs(error) <= width for error, width in misses)
+    return (
+        f"median error {statistics.median(abs(error) for error, _ in misses):.2f} GiB, "
+        f"worst {max(abs(error) for error, _ in misses):.2f}; the range holds {held} of {len(misses)} "
+        f"({held / len(misses):.0%}), median half-width {statistics.median(width for _, width in misses):.2f} GiB"
+    )
+
+
+def main(arguments):
+    cases = load_cases(*(Path(word) for word in arguments if word != "--fit"))
+    scored = [case for case in cases if case.weights_from]
+    if "--fit" in arguments:
+        print(fit(scored))
+        return
+    checkable = [case for case in cases if case.record["arithmetic_agrees"]]
+    wrong = [case.record["id"] for case in checkable if not arithmetic_agrees(case)]
+    print(f"Given the KV size, {len(checkable) - len(wrong)} of {len(checkable)} launches match exactly.", *wrong)
+    held_out = [miss(case, fit([other for other in scored if other is not case])) for case in scored]
+    print(f"\n{'KV size with no launch, GiB':36}{'weights':>8}{'logged':>8}{'error':>8}{'range':>8}")
+    for case, (error, width) in zip(scored, held_out, strict=True):
+        outside = "  outside" if abs(error) > width else ""
+        print(f"{case.record['id']:36}{case.weights_from:>8}{case.kv_gib:8.2f}{error:+8.2f}{width:8.2f}{outside}")
+    print("\nEach without its own case in the fit:", summary(held_out))
+    unaided = [result for case, result in zip(scored, held_out, strict=True) if case.weights_from != "log"]
+    print("The same, where no loaded size was used:", summary(unaided))
+    print("With the constants as shipped:", summary([miss(case) for case in scored]))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,82 @@
+"""vLLM, releases 0.10 to 0.35.
+
+A command becomes Settings; those and a Situation give a Footprint, the one memory model. `assessment` reports on a
+Footprint, and `search` compares them for `proposal`. A *rank* is one worker and its device. The *budget* is the share
+of a device that vLLM fills: weights, overhead, and a KV *pool* of all that is left, cut into *blocks*.
+
+Block arithmetic is exact and only the overhead is estimated. What differs by release is in `versions` and `names.tsv`.
+This package never imports vLLM.
+"""
+
+from rigfit.engines.engine import Engine
+from rigfit.engines.vllm import assessment, builds, command, devices, diagnosis, install, knobs, lint, log, proposal
+from rigfit.memory import Controls
+
+__all__ = ["ENGINE"]
+
+# What VLLM_SERVER_DEV_MODE opens, which sleep needs, and the other routes that operate the engine
+# (entrypoints/serve, entrypoints/rl and entrypoints/scale_out).
+_PRIVATE_ROUTES = (
+    "/abort_requests",
+    "/checkpoint",
+    "/collective_rpc",
+    "/fault_tolerance",
+    "/finish_weight_update",
+    "/get_world_size",
+    "/inference",
+    "/init_weight_transfer_engine",
+    "/is_paused",
+    "/is_scaling_elastic_ep",
+    "/is_sleeping",
+    "/kv_event_sources",
+    "/pause",
+    "/release_kv_cache_memory",
+    "/reset_encoder_cache",
+    "/reset_mm_cache",
+    "/reset_prefix_cache",
+    "/resume",
+    "/scale_elastic_ep",
+    "/server_info",
+    "/shutdown_weight_transfer_engine",
+    "/sleep",
+    "/start_draft_weight_update",
+    "/start_profile",
+    "/start_weight_update",
+    "/stop_profile",
+    "/update_weight_version",
+    "/update_weights",
+    "/v1/fault_tolerance",
+    "/v1/load_lora_adapter",
+    "/v1/unload_lora_adapter",
+    "/wake_up",
+    "/weight_checker",
+    "/weight_info",
+)
+
+
+class _Vllm:
+    kind = builds.KIND
+    formats = frozenset({"safetensors"})
+    controls = Controls(sleep="/sleep?level=1", wake="/wake_up", private=_PRIVATE_ROUTES)
+
+    recognise = staticmethod(command.recognise)
+    inputs = staticmethod(command.inputs)
+    with_settings = staticmethod(command.with_settings)
+    lint = staticmethod(lint.lint)
+    assess = staticmethod(assessment.assess)
+    propose = staticmethod(proposal.propose)
+    select_devices = staticmethod(devices.select_devices)
+    knobs = staticmethod(knobs.knobs)
+    read_log = staticmethod(log.read_log)
+    diagnose = staticmethod(diagnosis.diagnose)
+    assume = staticmethod(builds.assume)
+    inspect = staticmethod(builds.inspect)
+    find = staticmethod(install.find)
+    installed = staticmethod(install.installed)
+    install = staticmethod(install.install)
+
+    def spellings(self, flag: str) -> tuple[str, ...]:
+        return command.flag_table().spellings(flag)
+
+
+ENGINE: Engine = _Vllm()

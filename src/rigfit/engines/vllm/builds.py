@@ -1,0 +1,90 @@
+"""Which vLLM a command runs, told from its environment's files. No program is started, and vLLM is never imported."""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rigfit.engines.engine import Build, Invocation
+from rigfit.engines.vllm.serving import FAST_LOADERS
+from rigfit.engines.vllm.source import read_names
+from rigfit.engines.vllm.versions import NEWEST, parse_release
+from rigfit.errors import UsageError
+
+KIND = "vllm"
+
+_TORCH_BACKENDS = {"cpu": "cpu", "cu": "cuda", "rocm": "rocm", "xpu": "sycl"}
+_IMAGE_VERSION = re.compile(r"vllm[_-]?v?(0\.\d+\.\d+)|:v?(0\.\d+(?:\.\d+)?)")
+
+
+def assume(version: str | None = None) -> Build:
+    version = NEWEST if version in (None, "latest") else str(version).removeprefix("v")
+    if parse_release(version) is None:
+        raise UsageError(f"{version!r} is not a version of vLLM.", f"Write one such as {NEWEST}.")
+    return Build(KIND, ("vllm",), version, f"vllm {version}", assumed=True)
+
+
+def inspect(invocation: Invocation) -> Build | None:
+    if invocation.image is None:
+        return build_of(invocation.program[:1], invocation.env)
+    match = _IMAGE_VERSION.search(invocation.image.rpartition("/")[2])
+    if match is None or parse_release(match[1] or match[2]) is None:
+        return None
+    backend = "cpu" if "cpu" in invocation.image else "rocm" if "rocm" in invocation.image else None
+    return replace(assume(match[1] or match[2]), identity=invocation.image, backend=backend)
+
+
+def build_of(command: Sequence[str], env: Mapping[str, str]) -> Build | None:
+    """None when the command leads to no environment that holds vLLM."""
+    for prefix in _prefixes(command[0] if command else "", env):
+        for packages in sorted(prefix.glob("lib*/python3*/*-packages")):
+            if record := _record(packages, "vllm"):
+                return _read(tuple(command), packages, record)
+    return None
+
+
+def _prefixes(program: str, env: Mapping[str, str]) -> Iterator[Path]:
+    """VIRTUAL_ENV decides for a bare name, as under `uv run`. A path may be a link, or a script for another Python."""
+    if "/" not in program and env.get("VIRTUAL_ENV"):
+        yield Path(env["VIRTUAL_ENV"])
+        return
+    found = shutil.which(os.path.expanduser(program), path=env.get("PATH"))  # noqa: PTH111 - it never raises
+    if found is None:
+        return
+    yield Path(found).absolute().parent.parent
+    try:
+        with Path(found).open("rb") as file:
+            interpreter = re.match(rb"#!\s*(/\S+/python[\d.]*)", file.readline(1000))
+    except OSError:
+        return
+    if interpreter:
+        yield Path(os.fsdecode(interpreter[1])).parent.parent
+
+
+def _record(packages: Path, name: str) -> Path | None:
+    return next(iter(sorted(packages.glob(f"{name}-[0-9]*.dist-info"))), None)
+
+
+def _version(record: Path) -> str:
+    return record.name.removesuffix(".dist-info").partition("-")[2]
+
+
+def _read(command: tuple[str, ...], packages: Path, record: Path) -> Build:
+    names, torch = read_names(packages / "vllm"), _record(packages, "torch")
+    flags = names.pop("flag")
+    local = re.search(r"[+.](cpu|cu|rocm|xpu)", f"{_version(record)} {_version(torch) if torch else ''}")
+    sizes = [path.stat().st_size for path in sorted(record.iterdir()) if path.is_file()] if record.is_dir() else []
+    digest = hashlib.sha256(repr((torch and torch.name, sizes, sorted(flags))).encode()).hexdigest()[:12]
+    return Build(
+        KIND,
+        command,
+        _version(record),
+        f"vllm {_version(record)} {digest}",
+        flags=flags or None,
+        choices={kind: tuple(sorted(values)) for kind, values in names.items() if values},
+        backend=_TORCH_BACKENDS[local[1]] if local else "cuda" if torch else None,
+        packages=frozenset(name for name in FAST_LOADERS if _record(packages, name)),
+    )

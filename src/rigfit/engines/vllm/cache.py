@@ -1,0 +1,191 @@
+"""How vLLM cuts its KV pool into blocks, and how many a request needs. This arithmetic is exact.
+
+A page is one layer's share of a block, and all pages have one size. Layers of a kind form groups of equal size, and
+each group takes blocks from the one pool. Sources: v1/kv_cache_interface.py, v1/core/kv_cache_utils.py (from 0.33,
+kv_cache_planning.py), and `_align_hybrid_block_size` in platforms/interface.py.
+"""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import ceil, lcm
+
+from rigfit.checkpoints import Attention, LatentAttention, Layer, Recurrent
+from rigfit.engines.engine import Situation
+from rigfit.engines.vllm.settings import Settings
+from rigfit.engines.vllm.versions import Rules, rules_of
+from rigfit.hardware import Gpu
+
+_LATENT_ALIGNMENT = 128
+_CHECKPOINT_ALIGNMENT = 64
+_MAMBA_CHUNK_TOKENS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """All the groups that the layers of one kind form."""
+
+    count: int
+    block_tokens: int
+    most_tokens: int | None = None  # that a window keeps
+    fixed_blocks: int = 0
+
+    def blocks_for(self, context: int) -> int:
+        tokens = context if self.most_tokens is None else min(context, self.most_tokens)
+        return self.count * (ceil(tokens / self.block_tokens) + self.fixed_blocks)
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    groups: tuple[Group, ...]
+    block_bytes: tuple[int, ...]  # on one GPU of each pipeline stage
+    block_tokens: int
+    spare_blocks: int = 0
+    recurrent: bool = False
+
+    def blocks_for(self, context: int) -> int:
+        return sum(group.blocks_for(context) for group in self.groups)
+
+    def longest(self, blocks: int, limit: int) -> int:
+        """The longest context, up to `limit`, that a pool of this many blocks holds. 0: none."""
+        return bisect_right(range(1, limit + 1), blocks - self.spare_blocks, key=self.blocks_for)
+
+
+@dataclass(frozen=True, slots=True)
+class _Kind:
+    """Layers that can share a group."""
+
+    token_bytes: int = 0
+    window: int | None = None
+    chunked: bool = False
+    latent: bool = False
+    state_bytes: int = 0
+    recurrent: str | None = None
+    windowed_draft: bool = False
+
+
+def stage_layers(layers: int, settings: Settings) -> tuple[int, ...]:
+    """The remainder goes to the stages before the last, working backwards (distributed/utils.py)."""
+    stages = settings.parallel.pipeline
+    if len(settings.partition) == stages and sum(settings.partition) == layers:
+        return settings.partition
+    each, left_over = divmod(layers, stages)
+    return tuple(each + (stages - 1 - left_over <= stage < stages - 1) for stage in range(stages))
+
+
+def lay_out(settings: Settings, situation: Situation, gpu: Gpu | None) -> Layout:
+    rules = rules_of(situation.build.version)
+    stages = _kinds_by_stage(settings, situation, rules)
+    counts: Counter[_Kind] = sum(stages, Counter())
+    if not counts:
+        return Layout((), (0,) * len(stages), settings.block_tokens)
+    checkpoints = _keeps_checkpoint(counts, settings, rules, gpu)
+    block_tokens = _block_tokens(counts, settings, checkpoints)
+    recurrent = any(kind.recurrent for kind in counts)
+    if len({(kind.window, kind.chunked, kind.recurrent) for kind in counts}) == 1:  # one group, whatever their sizes
+        sizes = (sum((k.state_bytes or k.token_bytes * block_tokens) * n for k, n in stage.items()) for stage in stages)
+        group = _group(next(iter(counts)), 1, block_tokens, settings, rules, checkpoints)
+        return Layout((group,), tuple(sizes), block_tokens, rules.spare_blocks, recurrent)
+    page_bytes = max(kind.state_bytes or kind.token_bytes * block_tokens for kind in counts)
+    size = _group_size(counts, rules)
+    shares = {kind: ceil(count / size) for kind, count in counts.items()}
+    groups = tuple(
+        _group(
+            kind,
+            count,
+            page_bytes // kind.token_bytes if kind.token_bytes else block_tokens,
+            settings,
+            rules,
+            checkpoints,
+        )
+        for kind, count in shares.items()
+    )
+    widest = (max((ceil(count / shares[kind]) for kind, count in stage.items()), default=0) for stage in stages)
+    return Layout(groups, tuple(page_bytes * layers for layers in widest), block_tokens, rules.spare_blocks, recurrent)
+
+
+def draft_layers(settings: Settings, situation: Situation) -> Sequence[Layer]:
+    if situation.draft is not None and settings.method not in (None, "ngram"):
+        return situation.draft.shape.layers or situation.draft.shape.mtp_layers
+    return situation.checkpoint.shape.mtp_layers if settings.method == "mtp" else ()
+
+
+def _kinds_by_stage(settings: Settings, situation: Situation, rules: Rules) -> list[Counter[_Kind]]:
+    shape = situation.checkpoint.shape
+    layers = () if shape.encoder else shape.layers
+    stages, first = [], 0
+    for count in stage_layers(len(layers), settings):
+        stages.append(_kinds(layers[first : first + count], settings))
+        first += count
+    for kind, count in _kinds(draft_layers(settings, situation), settings).items():
+        apart = kind.window is not None and not rules.windowed_drafts_size_groups
+        stages[-1][replace(kind, windowed_draft=apart)] += count
+    return stages
+
+
+def _kinds(layers: Sequence[Layer], settings: Settings) -> Counter[_Kind]:
+    kinds: Counter[_Kind] = Counter()
+    for layer, count in Counter(layers).items():
+        if layer.attention:
+            kinds[_attention_kind(layer.attention, settings)] += count
+        if layer.recurrent:
+            kinds[_Kind(state_bytes=_state_bytes(layer.recurrent, settings), recurrent=layer.recurrent.kind)] += count
+    return kinds
+
+
+def _attention_kind(attention: Attention | LatentAttention, settings: Settings) -> _Kind:
+    if isinstance(attention, LatentAttention):
+        return _Kind((attention.rank + attention.rope_dim) * settings.kv_element_bytes, latent=True)
+    heads = max(1, attention.kv_heads // settings.parallel.tensor)  # with more ranks than heads, heads are copied
+    token_bytes = heads * (attention.key_dim + attention.value_dim) * settings.kv_element_bytes
+    return _Kind(token_bytes, attention.window, attention.chunked) if settings.windows else _Kind(token_bytes)
+
+
+def _state_bytes(layer: Recurrent, settings: Settings) -> int:
+    """model_executor/layers/mamba/mamba_utils.py."""
+    ranks, model_bytes = settings.parallel.tensor, 4 if settings.float32 else 2
+    values = layer.value_heads * layer.value_dim
+    keys = 0 if layer.kind in ("mamba", "shortconv") else 2 * ceil(layer.key_heads / ranks) * layer.key_dim
+    steps = 0 if layer.kind == "linear" else layer.conv_kernel - 1 + settings.draft_tokens
+    declared_bytes = 4 if layer.kind == "kda" else max(layer.state_element_bytes, model_bytes)
+    state = 0 if layer.kind == "shortconv" else values // ranks * layer.key_dim
+    return max(
+        1, (keys + values // ranks) * steps * model_bytes + state * (settings.state_element_bytes or declared_bytes)
+    )
+
+
+def _keeps_checkpoint(counts: Counter[_Kind], settings: Settings, rules: Rules, gpu: Gpu | None) -> bool:
+    """GDN keeps one only with FlashInfer's prefill kernel, which needs Hopper or Blackwell."""
+    kinds = {kind.recurrent for kind in counts} & rules.prefill_checkpoints
+    flashinfer = gpu is not None and gpu.capability is not None and gpu.capability[0] in (9, 10, 12)
+    return settings.prefix_caching and ("mamba2" in kinds or ("gdn" in kinds and flashinfer))
+
+
+def _block_tokens(counts: Counter[_Kind], settings: Settings, checkpoints: bool) -> int:
+    """In a hybrid model, a block grows until its attention page holds one recurrent state."""
+    state_bytes = max(kind.state_bytes for kind in counts)
+    token_bytes = max(kind.token_bytes for kind in counts)
+    if not state_bytes or not token_bytes:
+        return settings.block_tokens
+    step = lcm(
+        max(settings.block_tokens, _LATENT_ALIGNMENT if any(kind.latent for kind in counts) else 1),
+        _CHECKPOINT_ALIGNMENT if checkpoints else 1,
+        _MAMBA_CHUNK_TOKENS if settings.prefix_caching and settings.keeps_all_states else 1,
+    )
+    return step * ceil(state_bytes / (step * token_bytes))
+
+
+def _group_size(counts: Counter[_Kind], rules: Rules) -> int:
+    sizes = [count for kind, count in counts.items() if not kind.windowed_draft]
+    return max(sizes) if max(sizes) < min(sizes) * rules.group_ratio else min(sizes)
+
+
+def _group(kind: _Kind, count: int, block_tokens: int, settings: Settings, rules: Rules, checkpoints: bool) -> Group:
+    if kind.recurrent and not (settings.prefix_caching and settings.keeps_all_states):
+        return Group(count, block_tokens, 0, 1 + settings.draft_tokens + settings.prefix_caching + checkpoints)
+    if kind.window is None:
+        return Group(count, block_tokens * settings.parallel.context)
+    batches = settings.parallel.pipeline + settings.asynchronous if rules.batches_in_flight else 1
+    kept_tokens = kind.window + batches * settings.batch_tokens
+    return Group(count, block_tokens, kept_tokens) if kind.chunked else Group(count, block_tokens, kept_tokens - 1, 1)

@@ -1,0 +1,98 @@
+"""What vLLM needs on a device besides weights and cache. This is the only estimated part of a prediction.
+
+`python -m benchmarks.vllm_accuracy --fit` fits the constants to public start-up logs.
+"""
+
+from dataclasses import dataclass
+
+from rigfit.checkpoints import Shape
+from rigfit.engines.engine import Situation
+from rigfit.engines.vllm.devices import has_fast_links
+from rigfit.engines.vllm.settings import Settings
+from rigfit.engines.vllm.versions import rules_of
+from rigfit.hardware import Gpu
+from rigfit.memory import GIB
+
+
+@dataclass(frozen=True, slots=True)
+class Constants:
+    runtime_gib: float = 0.15  # kernels, cuBLAS handles and other memory outside PyTorch's allocator
+    pcie_buffers_gib: float = 0.4  # NCCL's and the all-reduce's, with tensor parallelism
+    nvlink_buffers_gib: float = 1.9
+    sorted_logit_bytes: float = 36.0  # the sampler's peak for each sequence and vocabulary entry
+    logit_bytes: float = 14.0
+    vision_gib: float = 1.0  # the encoder's peak on the largest image
+    graphs_gib: float = 0.8  # for batches of up to 512 tokens
+    unified_gib: float = 2.5  # where free memory is the system's, the host's growth during loading is counted too
+    doubt_share: float = 0.3  # of the overhead: its error either way, beyond a floor
+
+
+FITTED = Constants()
+
+DOUBT_FLOOR_BYTES = 0.25 * GIB
+_GRAPH_POOL_BYTES = 0.1 * GIB  # logged at 0.08 to 0.19 GiB with only a few graphs
+# Gone before vLLM measures anything: 0.26 GiB on an idle RTX 3090, 0.51 on an RTX 5090, 1.43 on an H100 among several.
+CONTEXT_BYTES = round(0.39 * GIB)
+CONTEXT_DOUBT_BYTES = round(0.13 * GIB)
+_NVLINK_CONTEXT_BYTES = round(1.43 * GIB)
+# Resident in the CPU build of 0.32: the API server 750 MiB, the engine core 625, a worker 1,000 besides its model.
+_SERVER_BYTES = round(1.35 * GIB)
+_WORKER_BYTES = GIB
+
+
+@dataclass(frozen=True, slots=True)
+class Overhead:
+    budgeted_bytes: int  # comes out of --gpu-memory-utilization
+    peak_bytes: int  # the part of it that activations take for a moment
+    context_bytes: int  # counts against the start-up check, but not against the budget
+    late_graph_bytes: int  # before 0.20, graphs come on top of the budget
+    doubt_bytes: int  # how far off `budgeted_bytes` may be
+
+
+def overhead(settings: Settings, situation: Situation, gpu: Gpu | None, stage: int, constants: Constants) -> Overhead:
+    shape, parallel = situation.checkpoint.shape, settings.parallel
+    sorts = rules_of(situation.build.version).sorting_sampler
+    samples = stage == parallel.pipeline - 1 and not shape.encoder
+    logits = min(settings.sequences * (1 + settings.draft_tokens), settings.batch_tokens) * shape.vocabulary
+    peak = max(
+        _forward_bytes(settings, shape),
+        logits * (constants.sorted_logit_bytes if sorts else constants.logit_bytes) if samples else 0,
+        constants.vision_gib * GIB if settings.vision and stage == 0 else 0,
+    )
+    resident = constants.runtime_gib * GIB + _expert_workspace_bytes(settings, shape)
+    if gpu is None:
+        return _with_doubt(resident + peak, peak, 0, 0, constants)
+    if parallel.tensor * (parallel.data if shape.experts else 1) > 1:
+        resident += (constants.nvlink_buffers_gib if has_fast_links(gpu) else constants.pcie_buffers_gib) * GIB
+    if gpu.shared and gpu.vendor == "nvidia":  # utils/mem_utils.py
+        resident += constants.unified_gib * GIB
+    graphs = (
+        _GRAPH_POOL_BYTES + constants.graphs_gib * GIB * settings.graph_tokens / 512 if settings.graph_tokens else 0
+    )
+    budgeted_graphs = graphs if settings.graphs_in_budget else 0
+    context = _NVLINK_CONTEXT_BYTES if parallel.ranks > 1 and has_fast_links(gpu) else CONTEXT_BYTES
+    return _with_doubt(resident + peak + budgeted_graphs, peak, context, graphs - budgeted_graphs, constants)
+
+
+def _with_doubt(budgeted: float, peak: float, context: int, late_graphs: float, constants: Constants) -> Overhead:
+    doubt = DOUBT_FLOOR_BYTES + constants.doubt_share * budgeted
+    return Overhead(round(budgeted), round(peak), context, round(late_graphs), round(doubt))
+
+
+def host_bytes(workers: int) -> int:
+    return _SERVER_BYTES + workers * _WORKER_BYTES
+
+
+def _forward_bytes(settings: Settings, shape: Shape) -> float:
+    """A feed-forward block's gate, up and product, beside four copies of the hidden state, for a full batch."""
+    values = 3 * shape.feed_forward_size / settings.parallel.tensor + 4 * shape.hidden_size
+    return settings.batch_tokens * values * (4 if settings.float32 else 2)
+
+
+def _expert_workspace_bytes(settings: Settings, shape: Shape) -> float:
+    """Kept between steps (v1/worker/workspace.py). Expert parallelism leaves each expert whole, and so wider."""
+    if shape.experts is None:
+        return 0
+    parallel = settings.parallel
+    width = shape.experts.width / (1 if parallel.experts else parallel.tensor * parallel.data)
+    return settings.batch_tokens * parallel.data * shape.experts.used * (2 * width + shape.hidden_size) * 2

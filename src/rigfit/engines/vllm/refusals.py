@@ -1,0 +1,94 @@
+"""What vLLM refuses however much memory there is."""
+
+from collections.abc import Iterator
+
+from rigfit.checkpoints import Attention, Checkpoint
+from rigfit.engines.vllm.command import flag_table, switch
+from rigfit.engines.vllm.devices import lacks_bfloat16, runs_on_cpu, usable_gpus
+from rigfit.engines.vllm.footprint import Footprint
+from rigfit.engines.vllm.versions import rules_of
+from rigfit.findings import Finding, error
+
+
+def refusals(footprint: Footprint) -> tuple[Finding, ...]:
+    return (*_devices(footprint), *_parallelism(footprint), *_context(footprint), *_features(footprint))
+
+
+def splits_evenly(checkpoint: Checkpoint, ranks: int) -> bool:
+    """KV heads may also be copied, if the ranks are a multiple of them (config/model.py, distributed/utils.py)."""
+    shape = checkpoint.shape
+    for layer in set(shape.layers):
+        if (
+            isinstance(layer.attention, Attention)
+            and layer.attention.kv_heads % ranks
+            and ranks % layer.attention.kv_heads
+        ):
+            return False
+        if layer.recurrent and layer.recurrent.kind in ("gdn", "kda", "mamba2") and layer.recurrent.value_heads % ranks:
+            return False
+    return shape.heads % ranks == 0
+
+
+def least_batch(footprint: Footprint) -> int:
+    """The smallest --max-num-batched-tokens that vLLM accepts for this cache."""
+    settings = footprint.settings
+    aligned = footprint.layout.recurrent and settings.prefix_caching and not settings.keeps_all_states
+    checked = rules_of(footprint.situation.build.version).block_within_batch
+    return footprint.layout.block_tokens if aligned and checked else 1
+
+
+def _devices(footprint: Footprint) -> Iterator[Finding]:
+    parallel, situation = footprint.settings.parallel, footprint.situation
+    visible = len(usable_gpus(situation, footprint.invocation.env))
+    on_cpu = runs_on_cpu(situation) and (parallel.ranks == 1 or situation.build.backend == "cpu")
+    if on_cpu or visible >= (1 if parallel.several_hosts else parallel.ranks):
+        return
+    yield error(
+        "does-not-fit",
+        f"This command needs {parallel.ranks} GPU{'s' if parallel.ranks > 1 else ''}, and vLLM would see {visible}. "
+        "Check its parallel sizes and the *_VISIBLE_DEVICES variables, or describe the machine with --hardware.",
+    )
+
+
+def _parallelism(footprint: Footprint) -> Iterator[Finding]:
+    checkpoint, parallel = footprint.situation.checkpoint, footprint.settings.parallel
+    if not splits_evenly(checkpoint, parallel.tensor):
+        sizes = ", ".join(str(size) for size in range(1, 17) if splits_evenly(checkpoint, size))
+        yield error(
+            "uneven-split",
+            f"This model's {checkpoint.shape.heads} attention heads and its KV heads do not split over "
+            f"{parallel.tensor} GPUs. Set --tensor-parallel-size to one of {sizes}, and use --pipeline-parallel-size "
+            "for the rest.",
+        )
+    if parallel.experts and checkpoint.shape.experts is None:
+        yield error("engine-refuses", "This model has no experts. Remove --enable-expert-parallel.")
+
+
+def _context(footprint: Footprint) -> Iterator[Finding]:
+    settings, situation, invocation = footprint.settings, footprint.situation, footprint.invocation
+    arguments, limit = flag_table().read(invocation.args), situation.checkpoint.shape.context_limit
+    extended = "--hf-overrides" in arguments or "--rope-scaling" in arguments
+    if settings.context == "auto":
+        if not rules_of(situation.build.version).auto_fit:
+            yield error("engine-refuses", "`--max-model-len auto` needs vLLM 0.14 or later. Give a number.")
+    elif settings.context > limit and not extended and invocation.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0") == "0":
+        yield error(
+            "context-above-limit",
+            f"A context of {settings.context:,} is above this model's limit of {limit:,}, so vLLM will not start. "
+            "Lower it, or extend the model's rotary scaling with --hf-overrides.",
+        )
+    if settings.batch_tokens < least_batch(footprint):
+        yield error(
+            "batch-below-block",
+            f"With prefix caching, this model's blocks hold {least_batch(footprint):,} tokens, and vLLM needs a batch "
+            f"at least as large, not {settings.batch_tokens:,}. Raise --max-num-batched-tokens.",
+        )
+
+
+def _features(footprint: Footprint) -> Iterator[Finding]:
+    arguments = flag_table().read(footprint.invocation.args)
+    old = next(filter(lacks_bfloat16, footprint.gpus), None)
+    if old and arguments.value("--dtype") == "bfloat16":
+        yield error("engine-refuses", f"{old.pool} ({old.name}) has no bfloat16. Use `--dtype half`.")
+    if footprint.situation.build.backend == "cpu" and switch(arguments, "--enable-sleep-mode"):
+        yield error("engine-refuses", "vLLM cannot sleep on the CPU. Remove --enable-sleep-mode.")

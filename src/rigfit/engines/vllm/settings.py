@@ -1,0 +1,234 @@
+"""What a command asks of vLLM, as far as memory goes, with the defaults of its release and device filled in."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Literal
+
+from rigfit.engines.engine import Invocation, Situation
+from rigfit.engines.flags import Arguments
+from rigfit.engines.vllm.command import flag_table, json_flag, speculative_config, switch
+from rigfit.engines.vllm.devices import default_batch, usable_gpus
+from rigfit.engines.vllm.versions import rules_of
+from rigfit.errors import RigfitError
+from rigfit.memory import GIB
+
+_KV_ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
+_STATE_ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_METHODS = {"draft_model": "draft", "ngram_gpu": "ngram", "eagle": "eagle3"}
+_CPU_BLOCK_TOKENS = 128  # platforms/cpu.py
+_SUFFIXED = re.compile(r"(\d{1,15}(?:\.\d+)?)([kmgt]?)", re.IGNORECASE | re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Parallelism:
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1
+    context: int = 1  # decode context parallelism: this many tensor ranks share each request's tokens
+    experts: bool = False
+    several_hosts: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline * self.data
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    parallel: Parallelism
+    context: int | Literal["auto"]
+    utilization: float
+    extensible: bool
+    sequences: int
+    batch_tokens: int
+    block_tokens: int
+    kv_element_bytes: int
+    state_element_bytes: int | None  # None: as the checkpoint declares
+    float32: bool
+    prefix_caching: bool
+    keeps_all_states: bool
+    windows: bool  # False: sliding layers are stored at full length
+    asynchronous: bool
+    graph_tokens: int  # the largest batch for which a CUDA graph is captured
+    graphs_in_budget: bool
+    vision: bool
+    method: str | None  # of speculation, by rigfit's name
+    draft_tokens: int
+    quantization: str | None
+    kv_bytes: int | None
+    block_count: int | None
+    offload_bytes: int  # of weights, for each GPU
+    offloads_experts: bool
+    offloaded_layer_share: float
+    host_kv_bytes: int  # over all tensor ranks
+    partition: tuple[int, ...]
+    attention_backend: str
+
+    def canonical(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in asdict(self).items())
+
+
+def read_settings(invocation: Invocation, situation: Situation) -> Settings:
+    """Raises RigfitError for a value that vLLM would refuse, or whose memory is not known."""
+    arguments, env = flag_table().read(invocation.args), invocation.env
+    rules, checkpoint = rules_of(situation.build.version), situation.checkpoint
+    gpus = usable_gpus(situation, env)
+    context = _context(arguments, checkpoint.shape.context_limit)
+    default_batch_tokens, default_sequences = default_batch(gpus[0] if gpus else None)
+    if switch(arguments, "--enable-chunked-prefill") is False and context != "auto":
+        default_batch_tokens = max(default_batch_tokens, context)
+    batch_tokens = _count(arguments, "--max-num-batched-tokens") or default_batch_tokens
+    sequences = _count(arguments, "--max-num-seqs") or min(default_sequences, batch_tokens)
+    method, draft_tokens = _speculation(arguments, situation)
+    float32 = arguments.value("--dtype") in ("float", "float32")
+    kv_bytes = _count(arguments, "--kv-cache-memory-bytes") if gpus else _cpu_kv_bytes(arguments, env)
+    block_count = _count(arguments, "--num-gpu-blocks-override")
+    fixed_pool = kv_bytes or block_count or switch(arguments, "--enable-extensible-kv-cache") is False
+    extensible = bool(gpus) and rules.extensible and not fixed_pool and "--kv-transfer-config" not in arguments
+    prefix_caching = switch(arguments, "--enable-prefix-caching")
+    recurrent = {layer.recurrent.kind for layer in checkpoint.shape.layers if layer.recurrent}
+    all_by_default = not rules.aligned_states or (rules.mamba_keeps_all_states and recurrent & {"mamba", "mamba2"})
+    estimate = env.get("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS")
+    settings = Settings(
+        parallel=_parallelism(arguments),
+        context=context,
+        utilization=_utilization(arguments) or (1.0 if extensible else rules.utilization),
+        extensible=extensible,
+        sequences=sequences,
+        batch_tokens=batch_tokens,
+        block_tokens=_count(arguments, "--block-size") or (rules.block_tokens if gpus else _CPU_BLOCK_TOKENS),
+        kv_element_bytes=_kv_element_bytes(arguments, 1 if checkpoint.quantization.fp8_kv else 4 if float32 else 2),
+        state_element_bytes=_STATE_ELEMENT_BYTES.get(arguments.value("--mamba-ssm-cache-dtype") or ""),
+        float32=float32,
+        prefix_caching=(not recurrent or rules.hybrid_prefix_caching) if prefix_caching is None else prefix_caching,
+        keeps_all_states=(arguments.value("--mamba-cache-mode") or ("all" if all_by_default else "")) == "all",
+        windows=not switch(arguments, "--disable-hybrid-kv-cache-manager"),
+        asynchronous=switch(arguments, "--async-scheduling") is not False,
+        graph_tokens=_graph_tokens(arguments, sequences * (1 + draft_tokens)) if gpus else 0,
+        graphs_in_budget=extensible or (rules.graphs_in_budget if estimate is None else estimate != "0"),
+        vision=_takes_images(arguments) and bool(checkpoint.weights.vision_bytes),
+        method=method,
+        draft_tokens=draft_tokens,
+        quantization=arguments.value("--quantization"),
+        kv_bytes=kv_bytes,
+        block_count=block_count,
+        offload_bytes=round(_number(arguments, "--cpu-offload-gb") * GIB),
+        offloads_experts="experts" in (arguments.value("--cpu-offload-params") or ""),
+        offloaded_layer_share=_offloaded_layer_share(arguments),
+        host_kv_bytes=round(_number(arguments, "--kv-offloading-size") * GIB),
+        partition=tuple(int(count) for count in re.findall(r"\d{1,4}", env.get("VLLM_PP_LAYER_PARTITION", ""))),
+        attention_backend=_attention_backend(arguments, env),
+    )
+    return settings if "--max-num-batched-tokens" in arguments else _with_room_for_an_image(settings, situation)
+
+
+def _with_room_for_an_image(settings: Settings, situation: Situation) -> Settings:
+    """Gemma 4 attends to an image both ways, so its default batch must hold one whole (engine/arg_utils.py)."""
+    if settings.vision and situation.checkpoint.architecture.startswith("gemma4"):
+        return replace(settings, batch_tokens=max(settings.batch_tokens, 2496))
+    return settings
+
+
+def _context(arguments: Arguments, limit: int) -> int | Literal["auto"]:
+    if (arguments.value("--max-model-len") or "").lower() in ("auto", "-1"):
+        return "auto"
+    return _count(arguments, "--max-model-len") or limit
+
+
+def _parallelism(arguments: Arguments) -> Parallelism:
+    data = _count(arguments, "--data-parallel-size") or 1
+    return Parallelism(
+        tensor=_count(arguments, "--tensor-parallel-size") or 1,
+        pipeline=_count(arguments, "--pipeline-parallel-size") or 1,
+        data=data,
+        context=_count(arguments, "--decode-context-parallel-size") or 1,
+        experts=bool(switch(arguments, "--enable-expert-parallel")),
+        several_hosts=(_count(arguments, "--nnodes") or 1) > 1
+        or arguments.value("--distributed-executor-backend") == "ray"
+        or arguments.value("--data-parallel-size-local") not in (None, str(data)),
+    )
+
+
+def _speculation(arguments: Arguments, situation: Situation) -> tuple[str | None, int]:
+    config, role = speculative_config(arguments), situation.draft.draft if situation.draft else None
+    if not config:
+        return None, 0
+    method = str(config.get("method") or (role.method if role else "draft" if situation.draft else "ngram"))
+    tokens = str(config.get("num_speculative_tokens") or (role and role.block_size) or 1)
+    if not re.fullmatch(r"\d{1,4}", tokens, re.ASCII):
+        raise _refused("num_speculative_tokens", tokens, "a whole number")
+    return "mtp" if method.endswith("_mtp") else _METHODS.get(method, method), int(tokens)
+
+
+def _kv_element_bytes(arguments: Arguments, automatic: int) -> int:
+    name = arguments.value("--kv-cache-dtype") or "auto"
+    if name != "auto" and name not in _KV_ELEMENT_BYTES:
+        raise RigfitError(
+            f"The size of a `{name}` KV cache is not known to rigfit.",
+            f"It can predict auto, {', '.join(_KV_ELEMENT_BYTES)}. State this entry's size with `memory:`.",
+        )
+    return _KV_ELEMENT_BYTES.get(name, automatic)
+
+
+def _cpu_kv_bytes(arguments: Arguments, env: Mapping[str, str]) -> int | None:
+    space = re.fullmatch(r"\d{1,6}", env.get("VLLM_CPU_KVCACHE_SPACE", ""), re.ASCII)
+    return (int(space[0]) * GIB if space else None) or _count(arguments, "--kv-cache-memory-bytes")
+
+
+def _graph_tokens(arguments: Arguments, decode_tokens: int) -> int:
+    """config/vllm.py, `_set_cudagraph_sizes`."""
+    mode = json_flag(arguments, "--compilation-config").get("cudagraph_mode")
+    if switch(arguments, "--enforce-eager") or mode in ("NONE", "none", 0):
+        return 0
+    return _count(arguments, "--max-cudagraph-capture-size") or min(2 * decode_tokens, 512)
+
+
+def _takes_images(arguments: Arguments) -> bool:
+    limits = json_flag(arguments, "--limit-mm-per-prompt")
+    return not switch(arguments, "--language-model-only") and (limits.get("image") != 0 or bool(limits.get("video")))
+
+
+def _offloaded_layer_share(arguments: Arguments) -> float:
+    """The prefetching back end keeps the last few layers of every group in RAM (config/offload.py)."""
+    group = _number(arguments, "--offload-group-size")
+    return min(1.0, (_number(arguments, "--offload-num-in-group") or 1) / group) if group else 0.0
+
+
+def _attention_backend(arguments: Arguments, env: Mapping[str, str]) -> str:
+    named = arguments.value("--attention-backend") or json_flag(arguments, "--attention-config").get("backend")
+    return str(named or env.get("VLLM_ATTENTION_BACKEND", "")).upper()
+
+
+def _utilization(arguments: Arguments) -> float:
+    flag = "--gpu-memory-utilization"
+    if flag in arguments and not 0 < _number(arguments, flag) <= 1:
+        raise _refused(flag, arguments.value(flag), "a fraction above 0 and at most 1")
+    return _number(arguments, flag)
+
+
+def _count(arguments: Arguments, flag: str) -> int | None:
+    """vLLM reads `1k` as 1,000 and `1K` as 1,024."""
+    text = arguments.value(flag)
+    if text is None or text == "None":
+        return None
+    match = _SUFFIXED.fullmatch(text.strip())
+    if match is None or float(match[1]) == 0:
+        raise _refused(flag, text, "a whole number above 0")
+    return int(float(match[1]) * (1024 if match[2].isupper() else 1000) ** " kmgt".index(match[2].lower() or " "))
+
+
+def _number(arguments: Arguments, flag: str) -> float:
+    text = arguments.value(flag)
+    try:
+        number = 0.0 if text is None else float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < 1e9:
+        raise _refused(flag, text, "a number that is not negative")
+    return number
+
+
+def _refused(flag: str, text: str | None, expected: str) -> RigfitError:
+    return RigfitError(f"vLLM will not accept {text!r} for {flag}.", f"Give {expected}.")
