@@ -51,8 +51,8 @@ def command(
     if log:
         general.append(learn_from_log(log, [(entry, hosts[next(iter(place(entry, hosts)))]) for entry in entries]))
 
-    secrets = None if show_secrets else loaded.secrets
-    general = general if secrets is None else [masked(finding, secrets) for finding in general]
+    secrets = frozenset[str]() if show_secrets else loaded.secrets
+    general = [masked(finding, secrets) for finding in general]
     placed = {
         entry.id: {host: printable(plan, entry.port, secrets) for host, plan in place(entry, hosts).items()}
         for entry in entries
@@ -85,14 +85,14 @@ def entry_named(config: Config, name: str) -> Entry:
     return entry
 
 
-def _entry_json(entry: Entry, placed: Placed, secrets: frozenset[str] | None) -> dict[str, Any]:
+def _entry_json(entry: Entry, placed: Placed, secrets: frozenset[str]) -> dict[str, Any]:
     proxy = entry.proxy if entry.port is None else with_port(entry.proxy, entry.port)
     on_hosts = {host: {"model": plan.reference, **plan_json(plan)} for host, plan in placed.items()}
     return {
         **next(iter(on_hosts.values())),
         "kind": entry.kind,
-        "proxy": proxy if secrets is None else mask(proxy, secrets),
-        "aliases": list(entry.aliases),
+        "proxy": mask(proxy, secrets),
+        "aliases": sorted(entry.aliases),
         "ttl": entry.ttl,
         **({} if None in placed else {"hosts": on_hosts}),
     }

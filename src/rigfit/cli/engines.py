@@ -1,6 +1,5 @@
 """`rigfit engines`: list, install and remove engines."""
 
-
 from cyclopts import App, Parameter
 
 from rigfit.cli.plan_options import Hardware, Json, machine_from

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from rigfit.cli.plan_options import (
     EngineVersions,
@@ -30,7 +30,7 @@ def command(
     draft: str | None = None,
     devices: Annotated[str, Parameter(show_default=False)] = "",
     args: Annotated[str, Parameter(allow_leading_hyphen=True, show_default=False)] = "",
-    port: int = 8080,
+    port: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=65535))] = 8080,
     hardware: Hardware = None,
     engine_version: EngineVersions = None,
     offline: Offline = False,

@@ -9,16 +9,13 @@ from rigfit.findings import Finding
 from rigfit.planning import Plan
 
 
-def printable(plan: Plan, port: int | None, secrets: Collection[str] | None = None) -> Plan:
-    """With `secrets` None, nothing is masked, not even the values of flags and variables that look like keys."""
+def printable(plan: Plan, port: int | None, secrets: Collection[str] = ()) -> Plan:
     argv, env = plan.launch.argv, plan.launch.env
     if port is not None:
         argv, env = (tuple(with_port(word, port) for word in words) for words in (argv, env))
-    if secrets is None:
-        return replace(plan, launch=replace(plan.launch, argv=argv, env=env))
     return replace(
         plan,
-        launch=replace(plan.launch, argv=tuple(mask_argv(argv, secrets)), env=tuple(mask_env(env, secrets))),
+        launch=replace(plan.launch, argv=mask_argv(argv, secrets), env=mask_env(env, secrets)),
         findings=tuple(masked(finding, secrets) for finding in plan.findings),
         reasons=tuple(mask(reason, secrets) for reason in plan.reasons),
         missing=tuple(mask(step, secrets) for step in plan.missing),
@@ -35,7 +32,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
     return {
         "engine": plan.engine,
         "engine_version": plan.engine_version,
-        "argv": list(plan.launch.argv),
+        "argv": list(plan.launch.argv) or None,
         "env": list(plan.launch.env),
         "fit": plan.fit.as_json() if plan.fit else None,
         "claim": plan.launch.claim and dict(plan.launch.claim),

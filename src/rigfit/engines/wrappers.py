@@ -27,6 +27,8 @@ class Unwrapped:
     directory: str | None = None  # where relative paths start; None: wherever rigfit runs
     image: str | None = None
     mounts: tuple[tuple[str, str], ...] = ()  # (inside the container, on the host)
+    container_client: tuple[str, ...] = ()  # docker or podman, with its global options
+    container_name: str | None = None
     gpus_passed: bool = True  # False: a container that was given no GPU
     pins: Mapping[str, str] = field(default_factory=dict)  # package versions that uv was told to use
 
@@ -266,6 +268,7 @@ _CONTAINER_SWITCHES = _among(
 
 def _container(command: Unwrapped) -> Unwrapped | None:
     _, words = _options(command.argv[1:], lambda name: not _CONTAINER_SWITCHES(name))
+    client = command.argv[: len(command.argv) - len(words)]
     words = words[1:] if words[:1] == ("container",) else words
     if words[:1] != ("run",) or command.image is not None:
         return None
@@ -285,6 +288,8 @@ def _container(command: Unwrapped) -> Unwrapped | None:
         directory=next(iter(_values(options, "-w", "--workdir")), None),
         image=rest[0],
         mounts=_mounts(options, command),
+        container_client=client,
+        container_name=next(reversed(_values(options, "--name")), None),
         gpus_passed=bool(_values(options, "--gpus", "--device", "--runtime", "--privileged")),
     )
 

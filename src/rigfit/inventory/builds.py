@@ -1,5 +1,6 @@
 """Which build of an engine a model would run on, each asked once."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -42,7 +43,7 @@ class Builds:
 
     def choice(self, name: str) -> EngineChoice:
         if name in self._choices:
-            return self._choices[name]
+            return self._choices[name] if self._elsewhere else _at_home(self._choices[name])
         return EngineChoice(name, engine_of_kind(name, tuple(self._choices)).kind)
 
     def supply(self, name: str, machine: Machine) -> Supply:
@@ -104,6 +105,13 @@ def assumed(build: Build) -> Finding:
         f"known. `--engine-version {build.kind}=VERSION` gives another's."
     )
     return note("engine-version-assumed", message)
+
+
+def _at_home(choice: EngineChoice) -> EngineChoice:
+    """The config leaves `~` in a host's settings, because only that host knows its home folder."""
+    expand = os.path.expanduser
+    command = (*map(expand, choice.command[:1]), *choice.command[1:])
+    return replace(choice, command=command, source=choice.source and expand(choice.source))
 
 
 def _for_machine(build: Build, machine: Machine) -> Build:

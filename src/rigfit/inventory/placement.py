@@ -14,7 +14,7 @@ from rigfit.planning.assembly import assumptions
 def inventories(
     config: Config, *, hardware: Machine | None, offline: bool, engine_versions: Mapping[str, str]
 ) -> dict[str | None, Inventory]:
-    """One per host, as seen from any machine. A config without `hosts:` has the one host None, which is this machine."""
+    """One per host, as seen from any machine. Without `hosts:` there is one, None, which is this machine."""
     return {
         host: Inventory(
             config,
@@ -49,7 +49,10 @@ def host_findings(hosts: Mapping[str | None, Inventory]) -> list[Finding]:
     for host, inventory in hosts.items():
         assumed = assumptions(inventory.machine)
         if host and inventory.machine.probed:
-            message = f"{host} has no `hardware:`, so it is taken to be like this machine. Paste in what `rigfit hardware --json` prints there."
+            message = (
+                f"{host} has no `hardware:`, so it is taken to be like this machine. "
+                "Paste in what `rigfit hardware --json` prints there."
+            )
             assumed.append(note("hardware-assumed", message))
         findings += [replace(finding, host=host) for finding in assumed]
     return findings

@@ -1,12 +1,10 @@
 """What planning remembers between runs, kept in the store."""
 
-import os
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
 
-from rigfit.files import state_dir
 from rigfit.memory import Observation
 from rigfit.planning.declared import Attempt, Past
 from rigfit.store import default_store
@@ -31,11 +29,9 @@ class Records:
 
     @cached_property
     def _history(self) -> tuple[tuple[Observation, ...], dict[str, list[Attempt]]]:
-        """Oldest first. Opening the store would create it, which merely planning must not do."""
+        """Oldest first."""
         attempts = defaultdict(list)
-        if not os.path.exists(state_dir() / "rigfit.db"):  # noqa: PTH110 (pathlib raises for a closed folder)
-            return (), {}
-        with default_store() as store:
+        with default_store(create=False) as store:
             for result in reversed(store.results.find(_ATTEMPT)):
                 with suppress(TypeError):  # written by another version
                     attempts[result.model].append(Attempt(**result.document))

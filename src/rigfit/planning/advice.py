@@ -82,8 +82,7 @@ def _offload(situation: Situation, assessment: Assessment) -> list[Finding]:
 
 
 def _idle_devices(situation: Situation, assessment: Assessment) -> list[Finding]:
-    unused = [gpu for gpu in situation.machine.gpus if gpu.pool not in assessment.gpus and not gpu.integrated]
-    idle = [gpu for gpu in unused if gpu.held_bytes < gpu.memory_bytes]
+    idle = [gpu for gpu in situation.machine.gpus if gpu.pool not in assessment.gpus and not gpu.integrated]
     if not idle:
         return []
     free = sum(gpu.memory_bytes - gpu.held_bytes for gpu in idle)

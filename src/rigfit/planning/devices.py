@@ -4,14 +4,13 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rigfit.errors import RigfitError
+from rigfit.errors import UsageError
 from rigfit.hardware import Gpu, Machine, visible_gpus
-from rigfit.memory import Claim, Holder, Launch
+from rigfit.memory import Claim, Launch
 from rigfit.planning.commands import as_mapping, as_settings
 from rigfit.planning.experience import Appraisal
 
 _MOST_ALTERNATIVES = 70  # every choice of four cards among eight
-_HIDDEN = (Holder("hidden by the environment"),)
 
 
 def is_device_setting(name: str) -> bool:
@@ -19,18 +18,15 @@ def is_device_setting(name: str) -> bool:
 
 
 def narrowed(machine: Machine, devices: Sequence[str], env: Mapping[str, str]) -> Machine:
-    """A GPU that the environment hides counts as full, and so keeps its number. `devices:` overrules a variable."""
+    """The machine without the GPUs that the environment hides. `devices:` overrules a variable."""
     unknown = [name for name in devices if name not in ("cpu", "ram") and machine.gpu(name) is None]
     if unknown:
         present = ", ".join(gpu.pool for gpu in machine.gpus) or "no GPU"
-        raise RigfitError(f"`devices` names {', '.join(unknown)}, but the machine has {present}.", "Correct the list.")
+        raise UsageError(f"`devices` names {', '.join(unknown)}, but the machine has {present}.", "Correct the list.")
     if devices or not any(map(is_device_setting, env)):
         return machine
     visible = visible_gpus(machine, env)
-    gpus = (
-        gpu if gpu in visible else replace(gpu, held_bytes=gpu.memory_bytes, holders=_HIDDEN) for gpu in machine.gpus
-    )
-    return replace(machine, gpus=tuple(gpus) if visible else ())
+    return replace(machine, gpus=tuple(gpu for gpu in machine.gpus if gpu in visible))
 
 
 def alternatives(launch: Launch, appraisal: Appraisal) -> tuple[Launch, ...]:

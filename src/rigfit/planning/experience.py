@@ -145,25 +145,28 @@ def observe(model: str, subject: Subject, reading: LogReading, used: Claim, at: 
     logged |= {pool.name: pool for pool in reading.pools if pool.name == RAM}
     if logged_gpus and not predicted.gpus:
         logged = {RAM: logged_gpus[0]}  # an engine on the CPU may log its one worker as a device
-    pools = [
-        _measured(expected, [pool for name, pool in logged.items() if machine.pool_of(name) == expected.name], used)
-        for expected in predicted.fit.pools
-    ]
+    pools = []
+    for expected in predicted.fit.pools:
+        parts = [pool for name, pool in logged.items() if machine.pool_of(name) == expected.name]
+        pools.append(_measured(expected, parts, used.get(expected.name)))
+    is_measured = logged or (predicted.fit.pools and used.get(predicted.fit.pools[0].name))
     return Observation(
         model,
         launch_key(subject.situation, predicted),
         at,
-        pools=tuple(pools) if logged else (),
+        pools=tuple(pools) if is_measured else (),
         predicted=predicted.fit.pools,
         context=reading.context,
         concurrency=reading.concurrency,
     )
 
 
-def _measured(expected: PoolUse, logged: Sequence[PoolUse], used: Claim) -> PoolUse:
-    if not logged:
-        return expected
-    weights = sum(pool.weights_bytes for pool in logged)
-    cache = sum(pool.cache_bytes for pool in logged)
-    overhead = max(sum(pool.overhead_bytes for pool in logged), used.get(expected.name, 0) - weights - cache)
+def _measured(expected: PoolUse, logged: Sequence[PoolUse], used_bytes: int | None) -> PoolUse:
+    """A figure that the log leaves out stays as predicted. Overhead is whatever else the processes held."""
+    weights = sum(pool.weights_bytes for pool in logged) or expected.weights_bytes
+    cache = sum(pool.cache_bytes for pool in logged) or expected.cache_bytes
+    least = sum(pool.overhead_bytes for pool in logged)
+    if not least and expected.name == RAM:
+        least = expected.overhead_bytes  # pages that nothing has touched yet are not counted as held
+    overhead = max(least, (used_bytes or expected.used_bytes) - weights - cache)
     return replace(expected, weights_bytes=weights, cache_bytes=cache, overhead_bytes=overhead)

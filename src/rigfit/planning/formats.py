@@ -36,12 +36,12 @@ _ROWS = {
     ("vllm", "int8"):           "-   -   N   N   N   N   ?   E   E   N   N   N   ?   N",
     ("vllm", "w8a16"):          "-   ?   W   W   W   W   W   W   W   W   W   W   ?   W",
     ("vllm", "int4"):           "-   ?   W   W   W   W   W   W   W   W   W   W   ?   W",
+    ("vllm", "w4a8"):           "-   -   -   ?   ?   N   ?   ?   ?   ?   ?   ?   ?   ?",
     ("vllm", "nvfp4"):          "-   -   W   W   W   W   N   E   E   E   E   E   ?   -",
     ("vllm", "mxfp4"):          "-   -   -   W   W   W   N   E   E   E   E   N   ?   W",
     ("llama.cpp", "gguf"):      "W   W   W   W   W   W   W   W   W   W   W   W   W   W",
     ("llama.cpp", "gguf-mxfp4"):"W   W   W   W   W   W   N   W   W   W   W   W   W   W",
     ("llama.cpp", "gguf-nvfp4"):"W   W   W   W   W   W   N   W   W   W   W   W   -   W",
-    ("llama.cpp", "gguf-fp8"):  "W   W   W   W   N   N   N   ?   ?   ?   ?   ?   -   W",
 }
 # fmt: on
 

@@ -24,6 +24,7 @@ class ModelFacts:
     reasoning: bool = False
     embeddings: bool = False
     bits_per_weight: float = 16
+    weight_format: str = "unknown"  # a row of the table in `formats`
 
 
 @dataclass(frozen=True, slots=True)

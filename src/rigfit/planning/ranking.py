@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from rigfit.memory import Fit
+from rigfit.planning.formats import native_families
 from rigfit.planning.plan import ModelFacts, Plan
 from rigfit.wishes import Wish
 
@@ -55,6 +56,7 @@ _CRITERIA = (
     _Criterion(lambda c: round(math.log2(max(c.facts.parameters, 1))), lambda c: "it is a smaller model"),
     _Criterion(lambda c: c.bits, lambda c: f"it keeps fewer bits per weight ({c.facts.bits_per_weight:.1f})"),
     _Criterion(lambda c: c.plan.format_support == "native", lambda c: "its format is not native on this hardware"),
+    _Criterion(lambda c: not _is_makeshift(c.plan, c.facts), lambda c: "its format is made for other hardware"),
     _Criterion(lambda c: c.fit.verdict == "fits", lambda c: "its fit is tight"),
     _Criterion(lambda c: c.fit.context or 0, lambda c: f"its context is shorter ({c.fit.context or 0:,} tokens)"),
     _Criterion(lambda c: (c.plan.decode_tokens_per_s or (0, 0))[1], lambda c: "it decodes more slowly"),
@@ -73,6 +75,11 @@ def rank(plans: Sequence[Plan], wish: Wish) -> tuple[Plan, ...]:
         beaten = f"{candidates[1].facts.reference} comes next: {ranked[0].ranking}" if ranked else None
         ranked.insert(0, replace(best, ranking=beaten and f"the best of {len(plans)}; {beaten}"))
     return (*ranked, *(plan for plan in plans if not (plan.fit and plan.facts)))
+
+
+def _is_makeshift(plan: Plan, facts: ModelFacts) -> bool:
+    """Weight-only here, although its activations were meant to be quantized too."""
+    return plan.format_support == "weight-only" and bool(native_families(plan.engine or "", facts.weight_format))
 
 
 def _why_behind(other: _Candidate, best: _Candidate) -> str:
