@@ -51,6 +51,10 @@ class Machine:
         return (*(Pool(gpu.pool, gpu.memory_bytes, gpu.held_bytes, gpu.holders) for gpu in self.gpus), self.ram)
 
     @property
+    def capacities(self) -> dict[str, int]:
+        return {limit.name: limit.capacity_bytes for limit in self.limits}
+
+    @property
     def pools(self) -> tuple[Pool, ...]:
         return tuple(limit for limit in self.limits if self.pool_of(limit.name) == limit.name)
 

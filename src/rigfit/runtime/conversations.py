@@ -1,0 +1,91 @@
+"""Saving an engine's prompt caches before it stops, and restoring them after its next start.
+
+The folder is unique to the checkpoint, the engine build and the cache layout, so whatever lies in it may be restored.
+The files hold users' prompts, so only their owner may read them. Any failure here costs only the cache.
+"""
+
+import asyncio
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from rigfit.memory import GIB, Controls
+
+_SECONDS = 30  # for all slots together; a full 8 GiB cache takes about that long on a slow SSD
+_SPARE_DISK_BYTES = 1 * GIB
+_FAILURES = (aiohttp.ClientError, OSError, ValueError, KeyError, TypeError)
+
+
+@dataclass(frozen=True, slots=True)
+class Conversations:
+    folder: Path
+    url: str
+    controls: Controls
+    session: aiohttp.ClientSession
+
+    def make_folder(self) -> None:
+        """The engine refuses to start without it."""
+        with suppress(OSError):
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.folder.chmod(0o700)
+
+    async def save(self, cache_bytes: int, cap_bytes: int) -> int:
+        """Returns the tokens saved. `cache_bytes` is the most that the slots can hold."""
+        tokens = 0
+        with suppress(*_FAILURES):
+            async with asyncio.timeout(_SECONDS):
+                if shutil.disk_usage(self.folder).free > min(cache_bytes, cap_bytes) + _SPARE_DISK_BYTES:
+                    for slot in await self._call("GET", self.controls.slots):
+                        tokens += await self._save_slot(int(slot["id"]))
+        await asyncio.to_thread(prune, self.folder, cap_bytes)
+        return tokens
+
+    async def _save_slot(self, slot: int) -> int:
+        draft = self.folder / f"{slot}.part"
+        try:
+            draft.touch(0o600)
+            reply = await self._call("POST", self.controls.save_slot.format(slot=slot), draft.name)
+            tokens = int(reply["n_saved"])
+            if tokens:
+                draft.replace(draft.with_suffix(".slot"))
+            else:
+                draft.with_suffix(".slot").unlink(missing_ok=True)
+            return tokens
+        finally:
+            draft.unlink(missing_ok=True)
+
+    async def restore(self) -> int:
+        """Returns the tokens restored. A file is set aside while it is read, so one that kills the engine is gone."""
+        tokens = 0
+        with suppress(*_FAILURES):
+            async with asyncio.timeout(_SECONDS):
+                for saved in sorted(self.folder.glob("*.slot")):
+                    trial = saved.replace(saved.with_suffix(".part"))
+                    with suppress(aiohttp.ClientResponseError):
+                        path = self.controls.restore_slot.format(slot=saved.stem)
+                        tokens += int((await self._call("POST", path, trial.name))["n_restored"])
+                        trial.replace(saved)
+                    trial.unlink(missing_ok=True)
+        return tokens
+
+    async def _call(self, method: str, path: str, file_name: str | None = None) -> Any:
+        body = {"filename": file_name} if file_name else None
+        async with self.session.request(method, self.url + path, json=body, raise_for_status=True) as response:
+            return await response.json()
+
+
+def prune(folder: Path, cap_bytes: int) -> None:
+    """Keep the newest files of all models within the cap. A file that alone exceeds it displaces nothing."""
+    with suppress(OSError):
+        for unfinished in folder.glob("*.part"):
+            unfinished.unlink()
+        files = [(path.stat(), path) for path in folder.parent.glob("*/*.slot")]
+        for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+            if status.st_size <= cap_bytes:
+                cap_bytes -= status.st_size
+            else:
+                path.unlink()

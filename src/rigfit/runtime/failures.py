@@ -1,0 +1,42 @@
+"""The words in which a failed launch reaches the client."""
+
+import re
+from collections.abc import Sequence
+
+from rigfit.errors import RigfitError
+from rigfit.planning import Plan
+from rigfit.runtime.jobs import Explanation
+
+_QUOTED_LINES = 6
+_QUOTED_CHARACTERS = 400
+_ALARMING = re.compile(r"error|fail|fatal|out of memory|cannot|unable|denied|not found|no such|invalid", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"out of memory|\bOOM\b|cannot allocate|bad_alloc|MemoryError", re.IGNORECASE)
+
+
+def start_failure(model: str, failure: RigfitError, log: Sequence[str], explanation: Explanation | None) -> str:
+    lines = explanation.lines if explanation else decisive_lines(log)
+    remedy = explanation.remedy if explanation else failure.remedy or _general_remedy(model, failure, log)
+    return "\n".join([f"{model} failed to start: {failure.cause}", *quoted(lines), remedy])
+
+
+def decisive_lines(log: Sequence[str]) -> list[str]:
+    """For an engine that rigfit does not know: the last lines that sound like trouble, and the very last."""
+    recent = range(max(0, len(log) - 200), len(log))
+    alarming = [index for index in recent if _ALARMING.search(log[index])][-_QUOTED_LINES // 2 :]
+    return [log[index] for index in sorted({*alarming, *recent[-_QUOTED_LINES // 2 :]})]
+
+
+def quoted(lines: Sequence[str]) -> list[str]:
+    return [f"  | {line.strip()[:_QUOTED_CHARACTERS]}" for line in lines[-_QUOTED_LINES:]]
+
+
+def misfit(plan: Plan, written: bool) -> str:
+    reasons = [finding.message for finding in plan.findings if finding.severity == "error"]
+    escape = ["If it is known to fit, state its size with `memory:`."] if written else []
+    return " ".join([f"{plan.model} does not fit.", *reasons, *escape])
+
+
+def _general_remedy(model: str, failure: RigfitError, log: Sequence[str]) -> str:
+    if any(_OUT_OF_MEMORY.search(line) for line in log[-200:]) or "SIGKILL" in failure.cause:
+        return "It seems to have run out of memory: lower the context, use a smaller quantization, or free the memory."
+    return f"Check the command with `rigfit check`; `rigfit logs {model}` shows all that it printed."

@@ -1,0 +1,202 @@
+"""One launch of an Entry, from its port to its end."""
+
+import asyncio
+import os
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from rigfit.config import Entry, with_port
+from rigfit.errors import RigfitError
+from rigfit.memory import Controls, Launch
+from rigfit.planning import Plan
+from rigfit.runtime import health, ports
+from rigfit.runtime.containers import Container, client_and_name, publishing
+from rigfit.runtime.conversations import Conversations
+from rigfit.runtime.lease import Endpoint
+from rigfit.runtime.logs import LogBook
+from rigfit.runtime.process import Process, describe_exit
+
+_PORT_RELEASE_SECONDS = 0.5  # a container engine's port forwarder closes a moment after the container
+_CONTROL_SECONDS = 120  # going to sleep copies the weights over PCIe
+
+
+class EngineFailed(RigfitError):
+    """The engine ran, so its log may say why."""
+
+
+class Instance:
+    def __init__(
+        self, entry: Entry, plan: Plan | None, launch: Launch, logs: LogBook, session: aiohttp.ClientSession
+    ) -> None:
+        self.entry = entry
+        self.plan = plan
+        self.launch = launch
+        self.process: Process | None = None
+        self.port: int | None = None
+        self.progress = ""
+        self.serving = False
+        self.load_seconds = 0.0
+        self.controls = plan.controls if plan and entry.wish else Controls()
+        self._logs = logs
+        self._session = session
+        self._reservation: ports.Reservation | None = None
+        self.endpoint = Endpoint(entry.proxy)
+
+    @property
+    def argv(self) -> tuple[str, ...]:
+        return tuple(map(self._on_port, self.launch.argv))
+
+    @property
+    def pids(self) -> list[int]:
+        return self.process.pids if self.process else []
+
+    def log_lines(self) -> list[str]:
+        return [self._logs.masked(line) for line in self.process.output.lines()] if self.process else []
+
+    async def start(self, other_ports: Collection[int]) -> None:
+        """Returns once the engine answers. If it raises, `stop` must still be called."""
+        if not self.launch.argv:
+            await self._reach_external()
+            return
+        began = time.monotonic()
+        await self._take_port(other_ports)
+        served_name = self.entry.id if self.entry.wish else None
+        self.endpoint = Endpoint(self._on_port(self.entry.proxy), served_name, self.controls.private)
+        conversations = self._conversations()
+        if conversations:
+            conversations.make_folder()
+        process = await self._spawn()
+        await self._until_ready(process)
+        self.load_seconds = time.monotonic() - began
+        if conversations and (tokens := await conversations.restore()):
+            self._logs.info(f"<{self.entry.id}> restored {tokens:,} tokens of conversation")
+        self.serving = True
+
+    async def check_health(self) -> health.Reply:
+        return await health.ask(self._session, self.endpoint.url, self._on_port(self.entry.check_endpoint))
+
+    async def sleep(self) -> bool:
+        self.serving = False
+        return await self._control(self.controls.sleep)
+
+    async def wake(self) -> bool:
+        self.serving = await self._control(self.controls.wake) and (await self.check_health()).healthy
+        return self.serving
+
+    async def save_conversations(self, cap_bytes: int) -> None:
+        conversations = self._conversations()
+        if self.serving and conversations and self.plan and self.plan.fit:
+            cache_bytes = sum(pool.cache_bytes for pool in self.plan.fit.pools)
+            if tokens := await conversations.save(cache_bytes, cap_bytes):
+                self._logs.info(f"<{self.entry.id}> saved {tokens:,} tokens of conversation")
+
+    async def stop(self, grace_seconds: float) -> None:
+        self.serving = False
+        if self.process:
+            if self.process.container is None:
+                await self.find_container()
+            stop_argv = tuple(map(self._on_port, self.entry.stop_argv))
+            if problem := await self.process.end(grace_seconds, stop_argv):
+                self._logs.error(f"<{self.entry.id}> {problem}")
+            self.process = None
+        if self._reservation:
+            self._reservation.release()
+            self._reservation = None
+
+    async def find_container(self) -> None:
+        """One that has no name can be found only once it has published its port."""
+        client, name = client_and_name(self.argv)
+        port = ports.local_port(self.endpoint.url)
+        if self.process and client and not name and port:
+            self.process.container = await publishing(client, port, self._environment())
+
+    async def _take_port(self, other_ports: Collection[int]) -> None:
+        if self.entry.port is not None:
+            self._reservation = ports.reserve(self.entry.port, other_ports)
+            self.port = self._reservation.port
+            if self.port != self.entry.port:
+                self._logs.info(f"<{self.entry.id}> port {self.entry.port} is taken, so it moves to {self.port}")
+        elif port := ports.local_port(self.entry.proxy):
+            deadline = time.monotonic() + _PORT_RELEASE_SECONDS
+            while ports.is_taken(port):
+                if time.monotonic() > deadline:
+                    raise await asyncio.to_thread(ports.port_taken, port)
+                await asyncio.sleep(health.START_POLL_SECONDS)
+
+    async def _spawn(self) -> Process:
+        model, env = self.entry.id, self._environment()
+        client, name = client_and_name(self.argv)
+        container = Container(client, name, env) if name else None
+        if container and "--replace" not in self.argv and await container.exists():
+            container = None  # not ours: the command will report the clash, and the container is left alone
+        check = self._on_port(self.entry.check_endpoint)
+        self.process = Process(
+            model,
+            self.argv,
+            env,
+            lambda data: self._logs.engine_output(model, data),
+            noise=f"GET {check} ",
+            container=container,
+        )
+        return self.process
+
+    async def _until_ready(self, process: Process) -> None:
+        polling = asyncio.ensure_future(self._poll(process))
+        outcomes: list[asyncio.Future[Any]] = [polling, process.exited]
+        try:
+            await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            polling.cancel()
+        if process.exited.done():
+            status = process.exited.result()
+            remedy = "`cmd` must stay in the foreground." if status == 0 else ""
+            raise EngineFailed(f"it {describe_exit(status)} before it was ready.", remedy)
+        polling.result()
+
+    async def _poll(self, process: Process) -> None:
+        watch = health.LoadWatch(process)
+        limit = self.entry.health_check_timeout
+        while not (reply := await self.check_health()).healthy:
+            if await watch.silence(reply) >= limit:
+                answer = f"answers {reply.status}" if reply.status else "does not answer"
+                raise EngineFailed(
+                    f"health check timed out after {limit:g} s without progress: "
+                    f"{self.endpoint.url}{self.entry.check_endpoint} {answer}.",
+                    "Check `proxy` and `checkEndpoint`, or raise this model's `healthCheckTimeout`.",
+                )
+            self.progress = watch.message
+            await asyncio.sleep(health.START_POLL_SECONDS)
+        self.progress = ""
+
+    async def _reach_external(self) -> None:
+        if not self.entry.proxy:
+            raise RigfitError("it has no command.", "Give it `cmd`, `model` or `proxy`.")
+        deadline = time.monotonic() + self.entry.health_check_timeout
+        while (reply := await self.check_health()).status == 503 and time.monotonic() < deadline:
+            await asyncio.sleep(0.25)
+        if reply.status is None:
+            remedy = "It has no `cmd`, so start its server yourself, or correct `proxy`."
+            raise RigfitError(f"nothing answers at {self.entry.proxy}.", remedy)
+        self.serving = True
+
+    async def _control(self, path: str) -> bool:
+        with suppress(aiohttp.ClientError, OSError):
+            async with asyncio.timeout(_CONTROL_SECONDS), self._session.post(self.endpoint.url + path) as response:
+                return response.status == 200
+        return False
+
+    def _conversations(self) -> Conversations | None:
+        folder = self.plan.conversations_dir if self.plan else None
+        return Conversations(Path(folder), self.endpoint.url, self.controls, self._session) if folder else None
+
+    def _environment(self) -> dict[str, str]:
+        settings = (self._on_port(setting).partition("=") for setting in self.launch.env)
+        return {**os.environ, **{name: value for name, equals, value in settings if name and equals}}
+
+    def _on_port(self, text: str) -> str:
+        return text if self.port is None else with_port(text, self.port)

@@ -1,0 +1,105 @@
+"""The work that the planning process does. Each job is a frozen value that crosses to it pickled."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from rigfit.config import Config, Entry
+from rigfit.hardware import Machine
+from rigfit.memory import Claim, Launch
+from rigfit.planning import Plan
+from rigfit.progress import Step
+
+if TYPE_CHECKING:
+    from rigfit.inventory import Inventory
+
+_STEP_SECONDS = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    lines: tuple[str, ...]
+    remedy: str
+    out_of_memory: bool
+
+
+Result = Plan | Step | Explanation
+Emit = Callable[[Result], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    config: Config
+    host: str | None
+    machine: Machine
+
+    def inventory(self, *, offline: bool = False) -> "Inventory":
+        from rigfit.inventory import Inventory
+
+        return Inventory(self.config, host=self.host, hardware=self.machine, offline=offline)
+
+
+class Job(Protocol):
+    def run(self, setting: Setting, emit: Emit) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """Plans that nobody is waiting for. A llama-swap file never caused traffic to the hub, and must not now."""
+
+    entries: tuple[Entry, ...]
+
+    def run(self, setting: Setting, emit: Emit) -> None:
+        online, offline = setting.inventory(), setting.inventory(offline=True)
+        for entry in self.entries:
+            with suppress(Exception):  # it costs one model's figures; a request for it will meet the cause
+                emit((online if entry.wish else offline).plan(entry))
+
+
+@dataclass(frozen=True, slots=True)
+class Preparation:
+    entry: Entry
+
+    def run(self, setting: Setting, emit: Emit) -> None:
+        sent: dict[str, float] = {}
+
+        def report(step: Step) -> None:
+            if time.monotonic() >= sent.get(step.title, 0) + _STEP_SECONDS or step.done_bytes == step.total_bytes:
+                sent[step.title] = time.monotonic()
+                emit(step)
+
+        emit(setting.inventory().prepare(self.entry, report))
+
+
+@dataclass(frozen=True, slots=True)
+class Lesson:
+    """Record a launch that worked, and plan again in its light."""
+
+    entry: Entry
+    launch: Launch
+    log_lines: tuple[str, ...]
+    used: Claim
+    load_seconds: float
+
+    def run(self, setting: Setting, emit: Emit) -> None:
+        setting.inventory(offline=True).learn(self.entry, self.launch, self.log_lines, self.used, self.load_seconds)
+        emit(setting.inventory(offline=True).plan(self.entry))
+
+
+@dataclass(frozen=True, slots=True)
+class Inquest:
+    """Explain a launch that failed. If memory ran out, record that and plan again."""
+
+    entry: Entry
+    launch: Launch
+    log_lines: tuple[str, ...]
+
+    def run(self, setting: Setting, emit: Emit) -> None:
+        inventory = setting.inventory(offline=True)
+        if diagnosis := inventory.diagnose(self.log_lines):
+            emit(Explanation(diagnosis.lines, diagnosis.remedy, diagnosis.out_of_memory))
+            if diagnosis.out_of_memory:
+                inventory.learn_from_failure(self.entry, self.launch, self.log_lines)
+                emit(setting.inventory(offline=True).plan(self.entry))

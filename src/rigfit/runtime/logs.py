@@ -1,0 +1,121 @@
+"""The gateway's own log and the engines' output: bounded in memory, free of secrets, and never blocking."""
+
+import contextlib
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from datetime import datetime
+
+from rigfit.config import Config, mask
+from rigfit.memory import KIB
+from rigfit.runtime.log_times import format_time
+
+HISTORY_BYTES = 100 * KIB
+
+_LEVELS = {"debug": 0, "info": 1, "warn": 2, "error": 3}
+_UNPRINTED_PIECES = 512
+
+
+class LogStream:
+    def __init__(self) -> None:
+        self._history = bytearray()
+        self._listeners: dict[object, Callable[[bytes], None]] = {}
+
+    def history(self) -> bytes:
+        return bytes(self._history[-HISTORY_BYTES:])
+
+    def subscribe(self, listener: Callable[[bytes], None]) -> Callable[[], object]:
+        """Returns the function that ends the subscription."""
+        ticket = object()
+        self._listeners[ticket] = listener
+        return lambda: self._listeners.pop(ticket, None)
+
+    def write(self, data: bytes) -> None:
+        self._history += data
+        del self._history[:-HISTORY_BYTES]
+        for listener in list(self._listeners.values()):
+            listener(data)
+
+
+class LogBook:
+    """`combined` holds the streams that `logToStdout` names, and is what standard output shows."""
+
+    def __init__(self, config: Config, *, echo: bool = True) -> None:
+        self.config = config
+        self.proxy = LogStream()
+        self.upstream = LogStream()
+        self.http = LogStream()
+        self.combined = LogStream()
+        self._models: dict[str, LogStream] = {}
+        self._printer = _Printer() if echo else None
+        if self._printer:
+            self.combined.subscribe(self._printer.offer)
+
+    def model(self, model: str) -> LogStream:
+        if model not in self._models:
+            self._models[model] = LogStream()
+        return self._models[model]
+
+    def debug(self, text: str) -> None:
+        self._log("debug", text, "proxy", self.proxy)
+
+    def info(self, text: str) -> None:
+        self._log("info", text, "proxy", self.proxy)
+
+    def warn(self, text: str) -> None:
+        self._log("warn", text, "proxy", self.proxy)
+
+    def error(self, text: str) -> None:
+        self._log("error", text, "proxy", self.proxy)
+
+    def request(self, text: str) -> None:
+        self._log("info", text, "http", self.http)
+
+    def engine_output(self, model: str, data: bytes) -> None:
+        if self.config.secrets:
+            data = self.masked(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+        self.model(model).write(data)
+        self._publish("upstream", self.upstream, data)
+
+    def masked(self, text: str) -> str:
+        return mask(text, self.config.secrets) if self.config.secrets else text
+
+    def close(self) -> None:
+        if self._printer:
+            self._printer.close()
+
+    def _log(self, level: str, text: str, name: str, stream: LogStream) -> None:
+        if _LEVELS[level] >= _LEVELS[self.config.log_level]:
+            layout = self.config.log_time_format
+            stamp = format_time(datetime.now().astimezone(), layout) if layout else ""
+            line = f"{stamp}{' ' if stamp else ''}[{level.upper()}] {self.masked(text)}\n"
+            self._publish(name, stream, line.encode(errors="replace"))
+
+    def _publish(self, name: str, stream: LogStream, data: bytes) -> None:
+        stream.write(data)
+        if name in self.config.log_to_stdout:
+            self.combined.write(data)
+
+
+class _Printer:
+    """Writes standard output from a thread, and drops what a stalled reader does not take."""
+
+    def __init__(self) -> None:
+        self._pieces: queue.Queue[bytes] = queue.Queue(_UNPRINTED_PIECES)
+        self._thread = threading.Thread(target=self._print, name="log printer", daemon=True)
+        self._thread.start()
+
+    def offer(self, data: bytes) -> None:
+        with contextlib.suppress(queue.Full):
+            self._pieces.put_nowait(data)
+
+    def close(self) -> None:
+        self.offer(b"")
+        self._thread.join(timeout=1)
+
+    def _print(self) -> None:
+        while piece := self._pieces.get():
+            # Not through sys.stdout: a thread that is stuck holding its lock would abort Python at exit.
+            with contextlib.suppress(OSError, ValueError), open(sys.stdout.fileno(), "wb", closefd=False) as output:
+                output.write(piece)

@@ -1,0 +1,81 @@
+"""Reading what a process prints, within bounds however much that is."""
+
+import asyncio
+import os
+import re
+import time
+from collections.abc import Callable
+
+from rigfit.memory import KIB, MIB
+
+_READ_BYTES = 64 * KIB
+_HEAD_BYTES = 1 * MIB  # the start-up figures are here
+_TAIL_BYTES = 64 * KIB  # and the cause of death here
+_LINE_CHARACTERS = 4096
+_FLOOD_BYTES_PER_S = 16 * MIB  # past this an engine's writes are made to wait, so that requests are not
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+
+class Output:
+    """`noise` marks lines that our own health checks cause: they are neither progress nor a cause of failure."""
+
+    def __init__(self, descriptor: int, deliver: Callable[[bytes], None], noise: str) -> None:
+        self.last_at = time.monotonic()
+        self._descriptor: int | None = descriptor
+        self._deliver = deliver
+        self._noise = noise
+        self._head = bytearray()
+        self._tail = bytearray()
+        self._loop = asyncio.get_running_loop()
+        os.set_blocking(descriptor, False)
+        self._listen()
+
+    def lines(self) -> list[str]:
+        self._catch_up()
+        text = _COLOURS.sub("", (self._head + self._tail).decode(errors="replace"))
+        return [line[:_LINE_CHARACTERS] for line in text.splitlines() if line.strip() and self._noise not in line]
+
+    def close(self) -> None:
+        self._catch_up()
+        self._hang_up()
+
+    def _catch_up(self) -> None:
+        for _ in range(_HEAD_BYTES // _READ_BYTES):
+            if not self._read():
+                break
+
+    def _listen(self) -> None:
+        if self._descriptor is not None:
+            self._loop.add_reader(self._descriptor, self._readable)
+
+    def _readable(self) -> None:
+        if (size := self._read()) and self._descriptor is not None:
+            self._loop.remove_reader(self._descriptor)
+            self._loop.call_later(max(0.002, size / _FLOOD_BYTES_PER_S), self._listen)
+
+    def _read(self) -> int:
+        if self._descriptor is None:
+            return 0
+        try:
+            data = os.read(self._descriptor, _READ_BYTES)
+        except BlockingIOError:
+            return 0
+        if data:
+            self._keep(data)
+        else:
+            self._hang_up()
+        return len(data)
+
+    def _keep(self, data: bytes) -> None:
+        noise = self._noise.encode()
+        if noise not in data or any(line and noise not in line for line in data.splitlines()):
+            self.last_at = time.monotonic()
+        (self._head if len(self._head) < _HEAD_BYTES else self._tail).extend(data)
+        del self._tail[:-_TAIL_BYTES]
+        self._deliver(data)
+
+    def _hang_up(self) -> None:
+        if self._descriptor is not None:
+            self._loop.remove_reader(self._descriptor)
+            os.close(self._descriptor)
+            self._descriptor = None

@@ -1,0 +1,147 @@
+"""Keeps each model's Plan at hand, so that a swap never waits for planning that could have been done before."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+
+from rigfit.config import Entry
+from rigfit.errors import RigfitError
+from rigfit.hardware import Machine
+from rigfit.memory import MIB, Claim, Launch
+from rigfit.planning import Plan
+from rigfit.progress import Report, Step, unreported
+from rigfit.runtime.devices import Devices
+from rigfit.runtime.jobs import Explanation, Inquest, Job, Lesson, Preparation, Setting, Survey
+from rigfit.runtime.revisions import Revisions
+from rigfit.runtime.worker import run_job
+
+_SHIFT_BYTES = 512 * MIB  # other programs' use of a GPU may move this far before a plan is made again
+
+
+@dataclass(frozen=True, slots=True)
+class _Known:
+    plan: Plan
+    revision: int
+    machine: Machine
+    stamps: tuple[tuple[int, int] | None, ...]
+
+
+class Planner:
+    def __init__(self, revisions: Revisions, devices: Devices, on_plan: Callable[[str], None]) -> None:
+        self._revisions = revisions
+        self._devices = devices
+        self._on_plan = on_plan
+        self._known: dict[str, _Known] = {}
+        self._learned: set[tuple[int | None, tuple[str, ...], tuple[str, ...]]] = set()
+        self._lessons: dict[str, asyncio.Event] = {}
+        self._background = asyncio.Lock()
+
+    def plan(self, model: str) -> Plan | None:
+        known = self._known.get(model)
+        return known.plan if known and known.revision == self._revisions.of(model) else None
+
+    async def survey(self, entries: Iterable[Entry]) -> None:
+        if unplanned := tuple(entry for entry in entries if entry.kind != "external" and not self.plan(entry.id)):
+            with suppress(RigfitError):
+                await self._run(Survey(unplanned), urgent=False, replace=False)
+
+    async def prepare(self, entry: Entry, report: Report) -> tuple[Plan, Machine]:
+        """A Plan that can be launched now, unless its verdict is "no", and the machine as it is now."""
+        machine = await self._devices.look()
+        plan = self.plan(entry.id)
+        if plan and plan.launch.claim is None and (lesson := self._lessons.get(entry.id)):
+            await lesson.wait()  # or it would run alone a second time
+            plan = self.plan(entry.id)
+        if plan and _still_holds(self._known[entry.id], machine):
+            return plan, machine
+        plan, _ = await self._run(Preparation(entry), urgent=True, report=report)
+        assert plan is not None  # a Preparation gives a Plan or raises
+        return plan, await self._devices.look()
+
+    async def learn(self, entry: Entry, launch: Launch, log: Sequence[str], used: Claim, load_seconds: float) -> None:
+        """Record a launch, once: swapping to and fro teaches nothing new, and would cost a process each time."""
+        if self.has_learned(entry, launch):
+            return
+        self._learned.add((self._revisions.of(entry.id), launch.argv, launch.env))
+        done = self._lessons[entry.id] = asyncio.Event()
+        try:
+            with suppress(RigfitError):
+                async with self._background:
+                    await self._run(Lesson(entry, launch, tuple(log), used, load_seconds), urgent=False)
+        finally:
+            done.set()
+
+    def has_learned(self, entry: Entry, launch: Launch) -> bool:
+        return (self._revisions.of(entry.id), launch.argv, launch.env) in self._learned
+
+    def relearn(self, model: str) -> None:
+        """What was learned of it is out of date."""
+        self._learned = {identity for identity in self._learned if identity[0] != self._revisions.of(model)}
+
+    async def explain(self, entry: Entry, launch: Launch, log: Sequence[str]) -> tuple[Plan | None, Explanation | None]:
+        """Why a launch failed, with a new Plan if it was for lack of memory."""
+        try:
+            return await self._run(Inquest(entry, launch, tuple(log)), urgent=True)
+        except RigfitError:
+            return None, None
+
+    async def _run(
+        self, job: Job, *, urgent: bool, replace: bool = True, report: Report = unreported
+    ) -> tuple[Plan | None, Explanation | None]:
+        config, revisions = self._revisions.config, self._revisions.snapshot()
+        setting = Setting(config, self._revisions.host, await self._devices.look())
+        plan = explanation = None
+        async with aclosing(run_job(job, setting, urgent=urgent)) as results:
+            async for result in results:
+                if isinstance(result, Step):
+                    report(result)
+                elif isinstance(result, Explanation):
+                    explanation = result
+                else:
+                    plan = result
+                    if self._is_current(job, plan, revisions) and (replace or not self.plan(plan.model)):
+                        self._remember(plan, revisions[plan.model], setting.machine)
+        return plan, explanation
+
+    def _is_current(self, job: Job, plan: Plan, revisions: dict[str, int]) -> bool:
+        """A reload may have changed the entry while the job waited or ran."""
+        entry = job.entry if isinstance(job, Preparation | Lesson | Inquest) else None
+        unchanged = plan.model in revisions and revisions[plan.model] == self._revisions.of(plan.model)
+        return unchanged and (entry is None or self._revisions.launches_alike(entry))
+
+    def _remember(self, plan: Plan, revision: int, machine: Machine) -> None:
+        previous = self._known.get(plan.model)
+        stamps = _stamps(plan)
+        if previous and previous.stamps != stamps:
+            self.relearn(plan.model)
+        self._known[plan.model] = _Known(plan, revision, machine, stamps)
+        self._on_plan(plan.model)
+
+
+def _stamps(plan: Plan) -> tuple[tuple[int, int] | None, ...]:
+    return tuple(map(_stamp, plan.files))
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def _still_holds(known: _Known, machine: Machine) -> bool:
+    plan = known.plan
+    if plan.missing or not plan.launch.argv or known.stamps != _stamps(plan):
+        return False
+    if not machine.probed:
+        return True
+    then, now = known.machine.capacities, machine.capacities
+    if any(abs(now[gpu.pool] - then.get(gpu.pool, 0)) > _SHIFT_BYTES for gpu in machine.gpus):
+        return False
+    fits = plan.fit is None or plan.fit.verdict != "no"
+    return fits and all(
+        min(size, then.get(pool, 0)) <= now.get(pool, 0) for pool, size in (plan.launch.claim or {}).items()
+    )

@@ -1,0 +1,197 @@
+"""A command that runs with all that it starts, and leaves nothing behind."""
+
+import asyncio
+import errno
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from rigfit.errors import RigfitError
+from rigfit.runtime.containers import Container
+from rigfit.runtime.errands import run_errand
+from rigfit.runtime.output import Output
+from rigfit.runtime.tree import TOKEN_VARIABLE, Tree, list_processes
+from rigfit.store import ledger
+from rigfit.store.ledger import LaunchRecord, ProcessId
+
+_LEFTOVER_GRACE_SECONDS = 3
+_scribe = ThreadPoolExecutor(1, "ledger")  # one thread keeps the writes in order, and their fsync off the loop
+
+
+class Process:
+    def __init__(
+        self,
+        model: str,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        deliver: Callable[[bytes], None],
+        *,
+        noise: str = "\0",
+        container: Container | None = None,
+    ) -> None:
+        self.container = container
+        self._model = model
+        self._env = env
+        self._deliver = deliver
+        self._token = secrets.token_hex(12)
+        self._contained: tuple[ProcessId, ...] = ()
+        self._recorded: LaunchRecord | None = None
+        self._ending = False
+        strangers = list_processes()
+        self._child, descriptor = _spawn(argv, {**env, TOKEN_VARIABLE: self._token})
+        first = ProcessId.of(self._child.pid)
+        self.tree = Tree(self._token, [first] if first else [], self._child.pid, strangers)
+        self.output = Output(descriptor, deliver, noise)
+        self.exited = _exit_status(self._child)
+        self._record()
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    @property
+    def pids(self) -> list[int]:
+        return [*self.tree.pids, *(process.pid for process in self._contained)]
+
+    async def take_stock(self) -> None:
+        """Find the processes that it has started since, while their parents are there to tell."""
+        await asyncio.to_thread(self.tree.refresh)
+        if self.container and not (self._contained and all(process.alive for process in self._contained)):
+            self._contained = await self.container.processes()
+        self._record()
+
+    async def end(self, grace_seconds: float, stop_argv: Sequence[str] = ()) -> str:
+        """Returns what is wrong afterwards, if anything."""
+        self._ending = True
+        deadline = time.monotonic() + grace_seconds
+
+        def left() -> float:
+            return max(0, deadline - time.monotonic())
+
+        if stop_argv and await self._run_stop_command(stop_argv, grace_seconds):
+            await asyncio.wait([self.exited], timeout=left())
+        if self.container:
+            await self.container.stop(left())
+        ended = await self.tree.end(left())
+        removed = self.container is None or await self.container.remove()
+        self.output.close()
+        if ended and removed:
+            await asyncio.wait([self.exited], timeout=1)
+            await asyncio.wrap_future(_scribe.submit(ledger.forget, self._token))
+            return ""
+        if self.container and not removed:
+            return f"container {self.container.name} is still there; remove it by hand"
+        return f"processes {', '.join(map(str, self.tree.pids))} survived SIGKILL and may still hold memory"
+
+    async def _run_stop_command(self, stop_argv: Sequence[str], grace_seconds: float) -> bool:
+        names_process = any("${PID}" in word for word in stop_argv)
+        if names_process and self.exited.done():
+            return False  # the ID may be a stranger's by now
+        argv = [word.replace("${PID}", str(self.pid)) for word in stop_argv]
+        outcome = await run_errand(argv, self._env, grace_seconds)
+        report = outcome.output if outcome.succeeded else f"{outcome.output}\ncmdStop failed, so SIGTERM follows"
+        if report:
+            self._deliver(f"{report.strip()}\n".encode())
+        return outcome.succeeded
+
+    def _record(self) -> None:
+        owner = ProcessId.of(os.getpid())
+        if owner is None or self._ending:
+            return
+        container = (*self.container.client, self.container.name) if self.container else ()
+        processes = tuple(sorted(self.tree.members, key=lambda member: member.pid))
+        record = LaunchRecord(self._token, self._model, owner, processes, container, self._contained)
+        if record != self._recorded:
+            self._recorded = record
+            _scribe.submit(ledger.record, record)
+
+
+async def reap_leftovers() -> list[str]:
+    """End what a rigfit that was killed left running. Returns the models that they belonged to."""
+    orphans = [record for record in await asyncio.to_thread(ledger.records) if not record.owner.alive]
+    reaped = await asyncio.gather(*map(_reap, orphans))
+    return [record.model for record, was_running in zip(orphans, reaped, strict=True) if was_running]
+
+
+async def _reap(record: LaunchRecord) -> bool:
+    tree = Tree(record.token, record.processes)
+    was_running = bool(await asyncio.to_thread(tree.refresh))
+    # A name proves nothing: someone may have run another container under it since.
+    if record.container and (was_running or any(process.alive for process in record.contained)):
+        container = Container(record.container[:-1], record.container[-1])
+        await container.stop(_LEFTOVER_GRACE_SECONDS)
+        await container.remove()
+        was_running = True
+    if await tree.end(_LEFTOVER_GRACE_SECONDS):
+        ledger.forget(record.token)
+    return was_running
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"was killed by signal {-status}"
+
+
+def _spawn(argv: Sequence[str], env: Mapping[str, str]) -> tuple["subprocess.Popen[bytes]", int]:
+    # llama-swap looks the program up on its own PATH, not on the one in the entry's `env`.
+    program = shutil.which(argv[0]) or argv[0]
+    reading, writing = os.pipe()
+    try:
+        child = subprocess.Popen(
+            argv,
+            executable=program,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=writing,
+            stderr=writing,
+            start_new_session=True,
+        )
+    except (OSError, ValueError) as failure:
+        os.close(reading)
+        raise _cannot_run(program, failure) from failure
+    finally:
+        os.close(writing)
+    return child, reading
+
+
+def _cannot_run(program: str, failure: OSError | ValueError) -> RigfitError:
+    number = getattr(failure, "errno", None)
+    path = Path(program)
+    if number == errno.ENOENT and "/" not in program:
+        return RigfitError(f"{program} is not on PATH.", "Install it, or give its full path. `cmd` is run by no shell.")
+    if number == errno.ENOENT and path.exists():
+        return RigfitError(f"The interpreter or loader of {program} is missing.", "Check its #! line, or rebuild it.")
+    if number == errno.ENOENT:
+        return RigfitError(f"{program} does not exist.", "Check the path. `cmd` expands neither ~ nor variables.")
+    if number == errno.EACCES and os.path.isdir(program):  # noqa: PTH112 - Path.is_dir raises when access is denied
+        return RigfitError(f"{program} is a folder, not a program.", "Name the program inside it.")
+    if number == errno.EACCES:
+        return RigfitError(f"{program} is not executable by this user.", f"Try: chmod +x {program}")
+    if number == errno.ENOEXEC:
+        return RigfitError(f"{program} is not a program for this machine.", "A script needs a #! line.")
+    return RigfitError(f"Cannot run {program}: {failure}.", "Check `cmd` and `env`.")
+
+
+def _exit_status(child: "subprocess.Popen[bytes]") -> asyncio.Future[int]:
+    """Not asyncio's subprocess, whose wait() lasts until every descendant has closed the output."""
+    loop = asyncio.get_running_loop()
+    status: asyncio.Future[int] = loop.create_future()
+
+    def wait() -> None:
+        code = child.wait()
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(status.set_result, code)
+
+    threading.Thread(target=wait, name=f"wait {child.pid}", daemon=True).start()
+    return status

@@ -1,0 +1,70 @@
+"""Which config is in force, and which entries a reload changed enough to need a new process."""
+
+import itertools
+
+from rigfit.config import Config, Entry, Host
+from rigfit.hardware import Machine
+
+
+class Revisions:
+    """A revision number belongs to one model, and is never given out again."""
+
+    def __init__(self, config: Config, host: str | None, hardware: Machine | None) -> None:
+        self.host = host
+        self._hardware = hardware
+        self._numbers = itertools.count(1)
+        self._current: dict[str, tuple[int, object]] = {}
+        self.config = config
+        self.adopt(config)
+
+    @property
+    def described_machine(self) -> Machine | None:
+        return self._hardware or self._host.hardware or self.config.hardware
+
+    def adopt(self, config: Config) -> set[str]:
+        """Returns the models that are new or changed."""
+        self.config = config
+        previous, self._current = self._current, {}
+        changed = set()
+        for model, entry in config.models.items():
+            recipe = self._recipe(entry)
+            if model in previous and previous[model][1] == recipe:
+                self._current[model] = previous[model]
+            else:
+                self._current[model] = (next(self._numbers), recipe)
+                changed.add(model)
+        return changed
+
+    def of(self, model: str) -> int | None:
+        return self._current[model][0] if model in self._current else None
+
+    def snapshot(self) -> dict[str, int]:
+        return {model: number for model, (number, _) in self._current.items()}
+
+    def launches_alike(self, entry: Entry) -> bool:
+        """Whether an entry from an earlier config would start the same process as today's."""
+        return entry.id in self._current and self._current[entry.id][1] == self._recipe(entry)
+
+    def belongs_here(self, entry: Entry) -> bool:
+        hosts = entry.span[:1] or entry.hosts
+        return self.host is None or not hosts or self.host in hosts
+
+    @property
+    def _host(self) -> Host:
+        return self.config.hosts.get(self.host or "", Host())
+
+    def _recipe(self, entry: Entry) -> object:
+        """All that goes into the process. A name, a filter, a limit or a TTL can change under a running model."""
+        written = (entry.argv, entry.stop_argv, entry.env, entry.proxy, entry.check_endpoint, entry.memory)
+        if entry.wish is None:
+            return written
+        engines = {**self.config.engines, **self._host.engines}
+        chosen = engines.get(entry.wish.engine) if entry.wish.engine else engines
+        return (
+            written,
+            entry.wish,
+            entry.span,
+            chosen,
+            self.described_machine,
+            bool(self.config.conversation_cache_bytes),
+        )

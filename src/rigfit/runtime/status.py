@@ -1,0 +1,95 @@
+"""What runs, what holds each pool, and who waits for what."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from rigfit.hardware import Machine
+from rigfit.memory import Claim, Pool
+from rigfit.planning import Plan
+from rigfit.progress import Step
+from rigfit.scheduler import Phase, Slot
+
+State = Literal["stopped", "starting", "ready", "stopping", "sleeping"]
+
+_STATES: dict[Phase, State] = {
+    Phase.STOPPED: "stopped",
+    Phase.CLEARING: "stopped",
+    Phase.STARTING: "starting",
+    Phase.READY: "ready",
+    Phase.DOZING: "stopping",
+    Phase.ASLEEP: "sleeping",
+    Phase.STOPPING: "stopping",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ModelStatus:
+    """`argv` is the running command, secrets included."""
+
+    model: str
+    state: State
+    state_seconds: float = 0
+    active: int = 0
+    waiting: int = 0
+    waiting_for: str = ""
+    waited_seconds: float = 0  # by the oldest waiter
+    progress: str = ""
+    progress_fraction: float | None = None
+    argv: tuple[str, ...] = ()
+    url: str | None = None
+    pid: int | None = None
+    plan: Plan | None = None
+    claim: Claim | None = None
+    measured: Claim | None = None
+    expires_in_seconds: float | None = None
+    load_seconds: float | None = None
+    starts: int = 0
+    evictions: int = 0
+    last_error: str = ""
+    guest: bool = False
+
+
+def state_of(slot: Slot) -> State:
+    return "sleeping" if slot.phase is Phase.CLEARING and slot.dormant else _STATES[slot.phase]
+
+
+def progress_of(slot: Slot, step: Step | None, message: str, now: float) -> tuple[str, float | None]:
+    """A load's fraction is a guess from the previous one, so it never reaches 1."""
+    if step:
+        return step.title, step.done_bytes / step.total_bytes if step.total_bytes else None
+    if slot.phase is not Phase.STARTING:
+        return "", None
+    expected = slot.wake_seconds if slot.dormant else slot.load_seconds
+    fraction = min(0.99, (now - slot.since) / expected) if expected else None
+    return message or ("waking" if slot.dormant else "loading"), fraction
+
+
+def pools_document(machine: Machine | None, models: Iterable[ModelStatus]) -> list[dict[str, Any]]:
+    present = [status for status in models if status.state != "stopped"]
+    return [_pool(machine, pool, present) for pool in machine.pools] if machine else []
+
+
+def _pool(machine: Machine, pool: Pool, present: list[ModelStatus]) -> dict[str, Any]:
+    holders: list[dict[str, Any]] = [
+        {"model": status.model, "state": status.state, "bytes": size}
+        for status in present
+        if (size := (status.claim or status.measured or {}).get(pool.name))
+    ]
+    gpu = machine.gpu(pool.name)
+    return {
+        "name": pool.name,
+        "device": gpu.name if gpu else " + ".join(["RAM", *(gpu.name for gpu in machine.gpus if gpu.shared)]),
+        "total_bytes": pool.total_bytes,
+        "held_bytes": pool.held_bytes,
+        "capacity_bytes": pool.capacity_bytes,
+        "free_bytes": max(0, pool.capacity_bytes - sum(holder["bytes"] for holder in holders)),
+        "others": [asdict(holder) for holder in pool.holders],
+        "holders": holders,
+    }
+
+
+def model_document(status: ModelStatus) -> dict[str, Any]:
+    fields = {name: getattr(status, name) for name in ModelStatus.__slots__ if name not in ("plan", "argv", "url")}
+    plan = status.plan
+    return fields | {"engine": plan.engine if plan else None, "fit": plan.fit.as_json() if plan and plan.fit else None}

@@ -1,0 +1,344 @@
+"""Feeds the scheduler, and hands its commands to each model's Steward."""
+
+import asyncio
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import aiohttp
+
+from rigfit.config import Config, Entry
+from rigfit.hardware import Machine
+from rigfit.memory import Claim
+from rigfit.planning import Plan
+from rigfit.progress import Report, unreported
+from rigfit.runtime.devices import Devices
+from rigfit.runtime.guests import Guest
+from rigfit.runtime.lease import Endpoint, Lease, Refusal
+from rigfit.runtime.logs import LogBook
+from rigfit.runtime.planner import Planner
+from rigfit.runtime.process import reap_leftovers
+from rigfit.runtime.revisions import Revisions
+from rigfit.runtime.status import ModelStatus, State, model_document, pools_document, progress_of, state_of
+from rigfit.runtime.steward import Steward, Workshop
+from rigfit.runtime.tasks import Tasks
+from rigfit.scheduler import Phase, Scheduler, Terms, commands, events, rule_for
+from rigfit.store.ledger import living_pids
+
+_LAST_LESSON_SECONDS = 5
+
+
+class Supervisor:
+    def __init__(
+        self,
+        config: Config,
+        *,
+        host: str | None = None,
+        hardware: Machine | None = None,
+        echo: bool = True,
+        report: Report = unreported,
+    ) -> None:
+        """`echo` prints the log to standard output. `report` sees downloads, conversions and installs."""
+        self.host = host
+        self.logs = LogBook(config, echo=echo)
+        self._revisions = Revisions(config, host, hardware)
+        self._devices = Devices(self._revisions.described_machine, self._own_pids)
+        self._planner = Planner(self._revisions, self._devices, self._changed)
+        self._tasks, self._lessons = Tasks(self.logs.error), Tasks(self.logs.error)
+        self._workshop = Workshop(
+            self._revisions,
+            self._devices,
+            self._planner,
+            self.logs,
+            self._tasks,
+            self._lessons,
+            lambda: self._session,
+            self._send,
+            self._changed,
+            report,
+        )
+        self._scheduler = Scheduler()
+        self._stewards: dict[str, Steward] = {}
+        self._guests: dict[str, Guest] = {}
+        self._events: deque[events.Event] = deque()
+        self._answers: dict[int, asyncio.Future[Lease]] = {}
+        self._requests = itertools.count()
+        self._listeners: dict[object, Callable[[str], None]] = {}
+        self._alarm: asyncio.TimerHandle | None = None
+        self._preloads: deque[str] = deque()
+        self._preloading: asyncio.Task[None] | None = None
+        self._surveying: asyncio.Task[None] | None = None
+        self._rule = rule_for(config)
+        self._configure()
+
+    @property
+    def config(self) -> Config:
+        return self._revisions.config
+
+    @property
+    def paused(self) -> bool:
+        return self._scheduler.paused
+
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        connector = aiohttp.TCPConnector(force_close=True, limit=0)
+        return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+
+    async def start(self, *, survey: bool = True) -> None:
+        """`survey` plans every model in the background, so that the first request need not."""
+        for model in await reap_leftovers():
+            self.logs.warn(f"<{model}> was left running by a rigfit that was killed, and has been stopped")
+        await self._devices.probe()
+        if survey:
+            self._survey()
+        self._preload(self.config.preload)
+
+    async def close(self) -> None:
+        self._preloads.clear()
+        await self.pause()
+        await asyncio.gather(self._tasks.finish(), self._lessons.finish(_LAST_LESSON_SECONDS))
+        await self._session.close()
+        if self._alarm:
+            self._alarm.cancel()
+        self.logs.close()
+
+    async def reload(self, config: Config) -> None:
+        """Only the models whose process would differ restart, after their requests have ended."""
+        was_preloaded = self.config.preload
+        changed = self._revisions.adopt(config)
+        self.logs.config = config
+        self._devices.described = self._revisions.described_machine
+        self._rule = rule_for(config)
+        self._configure()
+        self._survey()
+        self._preload(tuple(model for model in config.preload if model in changed or model not in was_preloaded))
+
+    def try_acquire(self, model: str) -> Lease | None:
+        return self._lease(model) if not self._events and self._scheduler.admit_at_once(model) else None
+
+    async def acquire(self, model: str, *, no_evict: bool = False) -> Lease:
+        """Wait for the model. Raises Refusal."""
+        if lease := self.try_acquire(model):
+            return lease
+        request, began = next(self._requests), time.monotonic()
+        answer: asyncio.Future[Lease] = asyncio.get_running_loop().create_future()
+        self._answers[request] = answer
+        self._send(events.Requested(request, model, no_evict))
+        try:
+            lease = await answer
+        except asyncio.CancelledError:
+            if self._answers.pop(request, None):
+                self._send(events.Abandoned(request, model))
+            elif not answer.cancelled() and answer.exception() is None:
+                answer.result().release()
+            raise
+        lease.waited_seconds = time.monotonic() - began
+        return lease
+
+    async def borrow(self, name: str, claim: Claim | None) -> Lease:
+        """Make room for processes that someone else runs, and keep it until the Lease is released.
+
+        With no Claim, or under a router that does not count memory, the whole machine is lent.
+        """
+        guest = Guest(f"{name} (loan {next(self._requests)})", claim, self._devices, self._send)
+        self._guests[guest.model] = guest
+        self._configure()
+        try:
+            return await self.acquire(guest.model)
+        except BaseException:
+            self._dismiss(guest.model)
+            raise
+
+    async def unload(self, model: str | None = None) -> None:
+        self._send(events.UnloadAsked(model))
+        await self._settled(model)
+
+    async def pause(self) -> None:
+        self._send(events.PauseChanged(True))
+        await self._settled(None)
+
+    def resume(self) -> None:
+        self._send(events.PauseChanged(False))
+
+    def suspect(self, model: str) -> None:
+        steward = self._stewards.get(model)
+        if steward and steward.watch:
+            steward.watch.look_now()
+
+    def subscribe(self, listener: Callable[[str], None]) -> Callable[[], object]:
+        """`listener` hears the name of a model whose status may have changed. Returns the function that ends this."""
+        ticket = object()
+        self._listeners[ticket] = listener
+        return lambda: self._listeners.pop(ticket, None)
+
+    def peek(self, model: str) -> Endpoint | None:
+        instance = self._stewards[model].instance if self.state(model) == "ready" else None
+        return instance.endpoint if instance else None
+
+    def state(self, model: str) -> State:
+        slot = self._scheduler.slots.get(model)
+        return state_of(slot) if slot else "stopped"
+
+    def plan(self, model: str) -> Plan | None:
+        return self._planner.plan(model)
+
+    def queue_position(self, model: str) -> int:
+        """Its place among the models that wait for room, from 1; 0 when it is not among them."""
+        queued = [slot for slot in self._scheduler.slots.values() if slot.waiters and slot.phase is Phase.STOPPED]
+        queued.sort(key=lambda slot: (-slot.terms.priority, slot.oldest_waiter.request))
+        return next((place for place, slot in enumerate(queued, 1) if slot.model == model), 0)
+
+    def eviction_price(self, model: str) -> tuple[float, int] | None:
+        """The cost and the number of the evictions that loading it would take now. None: it cannot be loaded."""
+        answer = self._scheduler.room_for(model)
+        return (answer.cost, len(answer.victims)) if answer.possible else None
+
+    def model_status(self, model: str) -> ModelStatus:
+        slot, steward, now = self._scheduler.slots.get(model), self._stewards.get(model), time.monotonic()
+        if slot is None:
+            return ModelStatus(model, "stopped")
+        instance, step = (steward.instance, steward.step) if steward else (None, None)
+        progress, fraction = progress_of(slot, step, instance.progress if instance else "", now)
+        return ModelStatus(
+            model=model,
+            state=state_of(slot),
+            state_seconds=now - slot.since if slot.since else 0,
+            active=slot.active,
+            waiting=len(slot.waiters),
+            waiting_for=slot.waiting_for,
+            waited_seconds=now - slot.oldest_waiter.since if slot.waiters else 0,
+            progress=progress,
+            progress_fraction=fraction,
+            argv=instance.argv if instance else (),
+            url=instance.endpoint.url if instance else None,
+            pid=instance.process.pid if instance and instance.process else None,
+            plan=self.plan(model),
+            claim=slot.held_claim if slot.phase is not Phase.STOPPED else None,
+            measured=steward.watch.peak or None if steward and steward.watch else None,
+            expires_in_seconds=None if slot.expiry is None else max(0, slot.expiry - now),
+            load_seconds=slot.load_seconds,
+            starts=steward.starts if steward else 0,
+            evictions=steward.evictions if steward else 0,
+            last_error=slot.last_failure,
+            guest=slot.terms.role == "guest",
+        )
+
+    def status(self) -> dict[str, Any]:
+        models = [self.model_status(model) for model in self._scheduler.slots]
+        return {
+            "host": self.host,
+            "paused": self.paused,
+            "pools": pools_document(self._devices.last_seen, models),
+            "models": [model_document(status) for status in models],
+        }
+
+    async def machine(self) -> Machine:
+        """As it is now, with our own engines left out of what other programs hold."""
+        return await self._devices.look()
+
+    def _configure(self) -> None:
+        models = {model: self._terms(entry) for model, entry in self.config.models.items()}
+        self._stewards |= {model: Steward(model, self._workshop) for model in models if model not in self._stewards}
+        guests = dict.fromkeys(self._guests, Terms(role="guest"))
+        self._send(events.Configured(models | guests, self._rule, self.config.max_wait))
+
+    def _terms(self, entry: Entry) -> Terms:
+        return Terms(
+            revision=self._revisions.of(entry.id) or 0,
+            priority=entry.priority,
+            limit=entry.concurrency_limit,
+            ttl=entry.ttl,
+            keep=entry.keep,
+            role="external" if entry.kind == "external" else "engine",
+        )
+
+    def _send(self, event: events.Event) -> None:
+        """An event that a command causes is queued, so that each event's commands are carried out whole, in order."""
+        self._events.append(event)
+        if len(self._events) > 1:
+            return
+        while self._events:
+            try:
+                self._handle(self._events[0])
+            except Exception as failure:
+                self.logs.error(f"rigfit did not expect this, please report it: {failure!r} on {self._events[0]}")
+            self._events.popleft()
+
+    def _handle(self, event: events.Event) -> None:
+        orders = self._scheduler.handle(event, time.monotonic())
+        for command in orders:
+            self._carry_out(command)
+        if orders or not isinstance(event, events.Finished):
+            for model in {getattr(item, "model", None) for item in (event, *orders)}:
+                if model:
+                    self._changed(model)
+
+    def _carry_out(self, command: commands.Command) -> None:
+        match command:
+            case commands.Admit(request, model):
+                self._admit(self._answers.pop(request, None), self._lease(model))
+            case commands.Refuse(request):
+                if (answer := self._answers.pop(request, None)) and not answer.done():
+                    answer.set_exception(Refusal.of(command))
+            case commands.Alarm(at):
+                self._set_alarm(at)
+            case _ if command.model not in self._stewards:
+                self._guests.get(command.model, Guest(command.model, None, self._devices, self._send)).obey(command)
+            case _:
+                self._stewards[command.model].obey(command)
+
+    def _admit(self, answer: asyncio.Future[Lease] | None, lease: Lease) -> None:
+        if answer and not answer.done():
+            answer.set_result(lease)
+        else:
+            lease.release()
+
+    def _set_alarm(self, at: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm = asyncio.get_running_loop().call_later(at - time.monotonic(), self._send, events.TimePassed())
+
+    def _lease(self, model: str) -> Lease:
+        if steward := self._stewards.get(model):
+            return steward.lease()
+        return Lease(model, Endpoint(""), self._give_back)
+
+    def _give_back(self, lease: Lease, keep_alive: float | None) -> None:
+        self._dismiss(lease.model)
+        self._send(events.Finished(lease.model))
+
+    def _dismiss(self, guest: str) -> None:
+        self._guests.pop(guest, None)
+        self._configure()
+
+    def _changed(self, model: str) -> None:
+        for listener in list(self._listeners.values()):
+            listener(model)
+
+    def _own_pids(self) -> set[int]:
+        own = {pid for steward in self._stewards.values() if steward.instance for pid in steward.instance.pids}
+        return own | living_pids() if self._guests else own
+
+    async def _settled(self, model: str | None) -> None:
+        await asyncio.gather(*(o.stopped() for o in self._stewards.values() if model in (None, o.model)))
+
+    def _survey(self) -> None:
+        if self._surveying:
+            self._surveying.cancel()
+        entries = [entry for entry in self.config.models.values() if self._revisions.belongs_here(entry)]
+        self._surveying = self._tasks.spawn(self._planner.survey(entries))
+
+    def _preload(self, models: tuple[str, ...]) -> None:
+        here = (model for model in models if self._revisions.belongs_here(self.config.models[model]))
+        self._preloads.extend([model for model in here if model not in self._preloads])
+        if self._preloads and (self._preloading is None or self._preloading.done()):
+            self._preloading = self._tasks.spawn(self._load_in_turn())
+
+    async def _load_in_turn(self) -> None:
+        while self._preloads:
+            with suppress(Refusal):  # the Steward has logged why
+                (await self.acquire(self._preloads.popleft())).release()
