@@ -1,6 +1,9 @@
 """Models on disk and on the hub, known from their headers alone.
 
-This package knows nothing of engines.
+A *reference* is what the operator wrote: a GGUF file, a folder, `org/repo` or `org/repo:QUANT`. `locating` turns it into
+files of a *Folder*, on this disk or on the hub, and the readers turn those into a *Checkpoint*. Reading never fetches
+weights, and imports neither numpy nor, for what is on this disk, huggingface_hub. Every header and setting was written
+by a stranger, so each is bounded and checked. This package knows nothing of engines' flags or memory.
 """
 
 from rigfit.checkpoints.checkpoint import (
@@ -17,8 +20,11 @@ from rigfit.checkpoints.checkpoint import (
     Tensor,
     Weights,
 )
+from rigfit.checkpoints.conversion import as_gguf, convert
+from rigfit.checkpoints.discovery import discover
+from rigfit.checkpoints.downloading import download
 from rigfit.checkpoints.failures import MissingModel, UnreadableModel
-from rigfit.checkpoints.reading import read_checkpoint
+from rigfit.checkpoints.reading import read_checkpoint, variants
 
 __all__ = [
     "Attention",
@@ -35,5 +41,10 @@ __all__ = [
     "Tensor",
     "UnreadableModel",
     "Weights",
+    "as_gguf",
+    "convert",
+    "discover",
+    "download",
     "read_checkpoint",
+    "variants",
 ]

@@ -4,6 +4,8 @@ transformers omits from a nested config every value that equals its class's defa
 configuration_*.py files.
 """
 
+# ruff: noqa: SIM905  (a list literal would give each of a hundred names a line)
+
 from collections.abc import Mapping
 from typing import Any
 

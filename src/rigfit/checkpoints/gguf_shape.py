@@ -1,5 +1,7 @@
 """A model's shape from GGUF metadata, by the rules of llama.cpp's src/models/*.cpp (llama-cpp-python 0.3.38)."""
 
+# ruff: noqa: SIM905  (a list literal would give each of a hundred names a line)
+
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 

@@ -1,0 +1,118 @@
+"""Writes the converted GGUF a few rows at a time, so that memory does not grow with the model."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from rigfit.checkpoints.checkpoint import Checkpoint, Tensor
+from rigfit.checkpoints.conversion_plan import ROPE_FACTORS, Converted, attention_of, rope_settings
+from rigfit.checkpoints.failures import MissingModel, UnreadableModel
+from rigfit.checkpoints.folder import Folder
+from rigfit.checkpoints.header import Ranges
+from rigfit.checkpoints.safetensors_checkpoint import weight_files
+from rigfit.checkpoints.safetensors_header import locate_tensors
+from rigfit.progress import Report, Step
+
+_SLICE_ELEMENTS = 2**20
+_STORED_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
+_Source = tuple[Ranges, Tensor, int]
+
+
+def write_gguf(
+    checkpoint: Checkpoint,
+    folder: Folder,
+    metadata: Mapping[str, Any],
+    plan: Sequence[Converted],
+    target: Path,
+    report: Report,
+) -> None:
+    sources = _sources(folder, plan)
+    alignment = _write_header(target, metadata, plan)
+    total_bytes, done_bytes = sum(item.tensor.size_bytes for item in plan), 0
+    with target.open("ab") as file:
+        for item in plan:
+            file.write(bytes(-file.tell() % alignment))
+            computed = item.tensor.name == ROPE_FACTORS
+            for values in [_rope_factors(checkpoint)] if computed else _slices(item, sources[item.source]):
+                done_bytes += file.write(gguf.quantize(values, gguf.GGMLQuantizationType[item.tensor.type]).tobytes())
+                report(Step(f"Converting {checkpoint.reference} to GGUF", done_bytes, total_bytes))
+        file.write(bytes(-file.tell() % alignment))
+
+
+def _sources(folder: Folder, plan: Sequence[Converted]) -> dict[str, _Source]:
+    files = [folder.ranges(name) for name in weight_files(folder)]
+    if not files:
+        raise MissingModel(f"{folder.label} has no safetensors files to convert.", "Name a GGUF build of the model.")
+    sources = {tensor.name: (file, tensor, start) for file in files for tensor, start in locate_tensors(file)}
+    for item in plan:
+        if item.source and not (item.source in sources and _agrees(sources[item.source][1], item.tensor)):
+            raise UnreadableModel(
+                f"{folder.label} does not match its config.json: it has no {item.source} "
+                f"of shape {list(reversed(item.tensor.dims))} in 16 or 32 bits.",
+                "Download the whole checkpoint again, or name a GGUF build of it.",
+            )
+    return sources
+
+
+def _agrees(stored: Tensor, wanted: Tensor) -> bool:
+    if stored.type not in _STORED_TYPES or stored.dims != wanted.dims[::-1]:
+        return False
+    return stored.size_bytes == math.prod(stored.dims) * np.dtype(_STORED_TYPES[stored.type]).itemsize
+
+
+def _write_header(target: Path, metadata: Mapping[str, Any], plan: Sequence[Converted]) -> int:
+    writer = gguf.GGUFWriter(target, metadata["general.architecture"])
+    for key, value in metadata.items():
+        if key != "general.architecture":
+            # The library would make a lone integer signed, and llama.cpp asks for unsigned ones.
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+    for item in plan:
+        tensor = item.tensor
+        stored_as = gguf.GGMLQuantizationType[tensor.type]
+        writer.add_tensor_info(tensor.name, tensor.dims[::-1], np.dtype(np.float32), tensor.size_bytes, stored_as)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+    return int(writer.data_alignment)
+
+
+def _slices(item: Converted, source: _Source) -> Iterator[NDArray[np.float32]]:
+    file, stored, start = source
+    rows, row_length = stored.dims[0], math.prod(stored.dims[1:])
+    row_bytes, unit = stored.size_bytes // rows, item.rotary_size or 1
+    step = max(1, _SLICE_ELEMENTS // (row_length * unit)) * unit
+    for first in range(0, rows, step):
+        wanted_bytes = min(step, rows - first) * row_bytes
+        data = file.read(start + first * row_bytes, wanted_bytes)
+        if len(data) < wanted_bytes:
+            raise file.damaged("it shrank while it was being converted")
+        raw = np.frombuffer(data, _STORED_TYPES[stored.type])
+        # bfloat16 is the upper half of a float32.
+        values = (raw.astype(np.uint32) << 16).view(np.float32) if stored.type == "BF16" else raw.astype(np.float32)
+        values = values.reshape(-1, row_length)
+        yield values[_paired_rows(len(values), item.rotary_size)] if item.rotary_size else values
+
+
+def _paired_rows(rows: int, head_size: int) -> NDArray[np.int64]:
+    """transformers rotates row i of a head with row i + half; llama.cpp's Llama rotates neighbours."""
+    head, place = np.divmod(np.arange(rows, dtype=np.int64), head_size)
+    return np.asarray(head * head_size + place // 2 + place % 2 * (head_size // 2))
+
+
+def _rope_factors(checkpoint: Checkpoint) -> NDArray[np.float32]:
+    """Llama 3.1 slows its long wavelengths by `factor`, keeps its short ones, and blends those in between."""
+    rope, size = rope_settings(checkpoint), attention_of(checkpoint).key_dim
+    low, high = rope.number("low_freq_factor", default=1), rope.number("high_freq_factor", default=4)
+    wavelengths = 2 * np.pi * rope.number("rope_theta") ** (np.arange(0, size, 2) / size)
+    turns = rope.count("original_max_position_embeddings", default=8192) / wavelengths
+    kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+    return np.asarray(1 / (kept + (1 - kept) / rope.number("factor", default=8)), dtype=np.float32)

@@ -1,0 +1,68 @@
+"""The layout of huggingface-hub's cache, which vLLM, transformers and `hf` share with us.
+
+It is read without importing huggingface_hub, which takes longer than the rest of a plan.
+"""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+_PREFIX = "models--"
+_NAME = r"\w[\w.-]{0,95}"
+_REFERENCE = re.compile(rf"(?:hf://|(?:https://)?(?:hf|huggingface)\.co/)?({_NAME}/{_NAME})/?(?::([^:\s]+))?", re.ASCII)
+
+
+def cache_root() -> Path:
+    def setting(name: str) -> Path | None:
+        return Path(os.path.expandvars(value)).expanduser().absolute() if (value := os.environ.get(name)) else None
+
+    home = setting("HF_HOME") or (setting("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"
+    return setting("HF_HUB_CACHE") or setting("HUGGINGFACE_HUB_CACHE") or home / "hub"
+
+
+@dataclass(frozen=True, slots=True)
+class Repository:
+    name: str  # org/repo
+
+    @property
+    def folder(self) -> Path:
+        return cache_root() / (_PREFIX + self.name.replace("/", "--"))
+
+    @property
+    def main_ref(self) -> Path:
+        return self.folder / "refs" / "main"
+
+    def blob(self, identity: str) -> Path:
+        return self.folder / "blobs" / identity
+
+    def lock(self, identity: str) -> Path:
+        return cache_root() / ".locks" / self.folder.name / f"{identity}.lock"
+
+    def snapshot(self, commit: str) -> Path:
+        return self.folder / "snapshots" / commit
+
+    def snapshots(self) -> list[Path]:
+        """The main branch first, then the newest."""
+        main = ""
+        with suppress(OSError, ValueError):
+            main = self.main_ref.read_text().strip()
+        try:
+            found = [path for path in (self.folder / "snapshots").iterdir() if path.is_dir()]
+            return sorted(found, key=lambda path: (path.name != main, -path.stat().st_mtime))
+        except OSError:
+            return []
+
+
+def parse_hub_reference(reference: str) -> tuple[Repository, str | None] | None:
+    """The repository and the `:QUANT` tag, if the text has that form and does not name a model's file."""
+    match = _REFERENCE.fullmatch(reference)
+    if match is None or match[1].endswith((".gguf", ".safetensors", ".json")) or "--" in match[1]:
+        return None
+    return Repository(match[1]), match[2]
+
+
+def cached_repositories() -> list[Repository]:
+    names = sorted(path.name.removeprefix(_PREFIX) for path in cache_root().glob(f"{_PREFIX}*--*"))
+    return [Repository(name.replace("--", "/", 1)) for name in names]

@@ -1,0 +1,157 @@
+"""From what the operator wrote to the files that it means."""
+
+import difflib
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from rigfit.checkpoints.failures import MissingModel, UnreadableModel
+from rigfit.checkpoints.folder import MAX_TABLE_BYTES, Folder, LocalFolder
+from rigfit.checkpoints.gguf_names import choose_model, choose_projector, models_in, shards_of
+from rigfit.checkpoints.hub_cache import Repository, parse_hub_reference
+from rigfit.checkpoints.hub_client import HubUnreachable, forced_offline
+from rigfit.checkpoints.hub_folder import HubFolder, remembered_listing
+from rigfit.checkpoints.safetensors_checkpoint import CONFIG, weight_files
+
+_SETTINGS_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".py", ".tiktoken")
+_TOKENIZERS = frozenset({"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"})
+_FORMS = "A model is a GGUF file, a checkpoint's folder, org/repo or org/repo:QUANT."
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """With no `gguf`, the model is the folder itself."""
+
+    folder: Folder
+    gguf: str | None = None
+    projector: str | None = None
+
+    def needed_files(self) -> list[str]:
+        """The weights come last, so that a download which has them has everything."""
+        if self.gguf is not None:
+            return [*filter(None, [self.projector]), *shards_of(self.gguf)]
+        settings = [
+            name
+            for name, file in self.folder.files.items()
+            if name.endswith(_SETTINGS_SUFFIXES)
+            and file.size_bytes <= MAX_TABLE_BYTES
+            and ("/" not in name or name[0].isdigit())  # sentence-transformers keeps 1_Pooling/config.json
+        ]
+        return settings + weights_in(self.folder)
+
+
+def locate(reference: str, offline: bool) -> Location:
+    """What exists on this disk wins over a repository of the same name."""
+    path = local_path(reference)
+    if path is not None:
+        return _on_disk(path)
+    stem, _, tag = reference.rpartition(":")
+    if (folder := local_path(stem)) and folder.is_dir():
+        return _within(LocalFolder(folder, depth=1), tag, one_family=False)
+    if on_hub := parse_hub_reference(reference):
+        return _in_repository(*on_hub, offline or forced_offline())
+    raise _absent(reference)
+
+
+def local_path(reference: str) -> Path | None:
+    with suppress(RuntimeError, ValueError):  # an unknown ~user, a NUL
+        path = Path(reference).expanduser().absolute()
+        try:
+            return path if reference and path.exists() else None
+        except PermissionError as failure:
+            raise UnreadableModel(
+                f"Cannot read {path}: {failure.strerror}.", "Check its folders' permissions."
+            ) from failure
+        except OSError:
+            return None
+    return None
+
+
+def holds_checkpoint(folder: Folder) -> bool:
+    """Publishers of GGUFs often put the original config.json beside them."""
+    return CONFIG in folder.files and (not models_in(folder) or any(map(_is_weights, folder.files)))
+
+
+def cached_location(repository: Repository, tag: str | None) -> Location | None:
+    """The model, if all of it is in the hub's cache."""
+    listing = remembered_listing(repository)
+    listed = listing.files if listing else {}
+    for snapshot in repository.snapshots():
+        with suppress(MissingModel):
+            folder = LocalFolder(snapshot, depth=2)
+            location = _within(folder, tag, one_family=True, exact=True)
+            folder.require(location.needed_files())
+            if location.gguf is not None:
+                if location.projector or not any("mmproj" in name.lower() for name in listed):
+                    return location
+            elif weights_in(folder) and (
+                _TOKENIZERS & folder.files.keys() or (listed and _TOKENIZERS.isdisjoint(listed))
+            ):
+                return location
+    return None
+
+
+def _in_repository(repository: Repository, tag: str | None, offline: bool) -> Location:
+    if cached := cached_location(repository, tag):
+        return cached
+    try:
+        remote = _within(HubFolder(repository, offline), tag, one_family=True)
+    except HubUnreachable:
+        # Another program may have left config.json in the cache, which is enough to plan.
+        for snapshot in repository.snapshots():
+            with suppress(MissingModel):
+                return _within(LocalFolder(snapshot, depth=2), tag, one_family=True)
+        raise
+    # Only the listing can tell that a loose tag means a file which is already here.
+    return (remote.gguf and cached_location(repository, remote.gguf)) or remote
+
+
+def _on_disk(path: Path) -> Location:
+    if path.is_dir():
+        return _within(LocalFolder(path, depth=0 if (path / CONFIG).exists() else 1), None, one_family=False)
+    if not path.is_file():
+        raise UnreadableModel(f"{path} is neither a file nor a folder.", _FORMS)
+    folder = LocalFolder(path.parent)
+    if path.name == CONFIG or path.suffix == ".safetensors":
+        if CONFIG not in folder.files:
+            raise MissingModel(f"{path} has no {CONFIG} beside it.", "Copy the checkpoint's whole folder.")
+        return Location(folder)
+    return Location(folder, path.name, choose_projector(folder, path.name, one_family=False))
+
+
+def _within(folder: Folder, tag: str | None, *, one_family: bool, exact: bool = False) -> Location:
+    if tag is None and holds_checkpoint(folder):
+        return Location(folder)
+    if models_in(folder):
+        gguf = choose_model(folder, tag, exact=exact)
+        return Location(folder, gguf, choose_projector(folder, gguf, one_family=one_family))
+    if CONFIG in folder.files:
+        raise MissingModel(
+            f"{folder.label} holds no GGUF files, so :{tag} selects nothing.",
+            f"Leave out :{tag}, or name a GGUF repository; many are named like {folder.label}-GGUF.",
+        )
+    if "adapter_config.json" in folder.files:
+        raise UnreadableModel(f"{folder.label} is a LoRA adapter, not a model.", "Name the model that it belongs to.")
+    raise MissingModel(f"{folder.label} holds no model: it has neither {CONFIG} nor a GGUF file.", _FORMS)
+
+
+def weights_in(folder: Folder) -> list[str]:
+    return weight_files(folder) or sorted(filter(_is_weights, folder.files))
+
+
+def _is_weights(name: str) -> bool:
+    pickled = name.startswith("pytorch_model") and name.endswith(".bin")
+    return "/" not in name and (pickled or name.endswith(".safetensors"))
+
+
+def _absent(reference: str) -> MissingModel:
+    path = Path(os.path.expanduser(reference.replace("\0", "")))  # noqa: PTH111 (Path's raises for an unknown ~user)
+    neighbours = []
+    with suppress(OSError):
+        if path.is_symlink():
+            return MissingModel(f"{path} is a link to {path.readlink()}, which does not exist.", "Mount or restore it.")
+        neighbours = [entry.name for entry in path.parent.iterdir()]
+    nearest = difflib.get_close_matches(path.name, neighbours, n=1, cutoff=0.7)
+    remedy = f"Did you mean {path.with_name(nearest[0])}?" if nearest else _FORMS
+    return MissingModel(f"{path if reference else 'A model with an empty name'} does not exist.", remedy)
