@@ -61,8 +61,9 @@ TWO_MATRIX_FEED_FORWARD = frozenset(
     "apertus arcee falcon gpt2 gpt_bigcode gpt_neox gptj nemotron nemotron_h opt phi starcoder2".split()
 ) | (ENCODERS - {"gte", "modernbert", "new", "nomic_bert"})
 KNOWN_FAMILIES = frozenset(
-    "bailing_hybrid bailing_moe bamba deepseek deepseek_v2 deepseek_v3 dots1 ernie4_5 ernie4_5_moe exaone falcon_h1 glm "
-    "glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe granite granitemoe granitemoehybrid hunyuan_v1_dense hunyuan_v1_moe "
+    "bailing_hybrid bailing_moe bamba deepseek deepseek_v2 deepseek_v3 dots1 ernie4_5 ernie4_5_moe exaone falcon_h1 "
+    "glm glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe granite granitemoe granitemoehybrid hunyuan_v1_dense "
+    "hunyuan_v1_moe "
     "internlm2 internlm3 jamba kimi_k2 kimi_linear llama minicpm minimax minimax_m2 ministral ministral3 mistral "
     "mixtral olmo olmo2 olmoe phi3 phimoe qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_moe qwen3_vl qwen3_vl_moe "
     "seed_oss smollm3 stablelm".split()
