@@ -1,1 +1,71 @@
-"""llama.cpp."""
+"""llama.cpp's server as an Engine.
+
+A command is read into *Settings*; the memory model turns those into an *Estimate* per device; `assessment` judges one
+command by it, and `search` tries many. What a build can do is learnt from its `--help`, never from its version.
+This package knows nothing of config files or of running processes.
+"""
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from rigfit.engines.engine import Engine, Inputs, Invocation
+from rigfit.engines.llamacpp import assessment, backends, builds, diagnosis, knobs, lint, log, proposal, versions
+from rigfit.engines.llamacpp.options import FLAGS, read_arguments
+from rigfit.engines.llamacpp.program import KIND
+from rigfit.memory import Controls
+
+__all__ = ["ENGINE"]
+
+_PROGRAM = re.compile(r"(ik[_-])?llama[-_]server([-_.][\w.-]+)?")
+_IMAGE = re.compile(r"llama[._-]?cpp|llama-server", re.IGNORECASE)
+
+
+class _LlamaCpp:
+    kind = KIND
+    formats = frozenset({"gguf"})
+    controls = Controls(
+        slots="/slots",
+        save_slot="/slots/{slot}?action=save",
+        restore_slot="/slots/{slot}?action=restore",
+        private=("/slots/",),
+    )
+
+    spellings = staticmethod(FLAGS.spellings)
+    lint = staticmethod(lint.lint)
+    assess = staticmethod(assessment.assess)
+    propose = staticmethod(proposal.propose)
+    select_devices = staticmethod(backends.select_devices)
+    knobs = staticmethod(knobs.knobs)
+    read_log = staticmethod(log.read_log)
+    diagnose = staticmethod(diagnosis.diagnose)
+    assume = staticmethod(versions.assume)
+    inspect = staticmethod(builds.inspect)
+    find = staticmethod(builds.find)
+    install = staticmethod(builds.install)
+    installed = staticmethod(builds.installed)
+
+    def recognise(self, argv: Sequence[str], image: str | None = None) -> tuple[str, ...] | None:
+        if argv and _PROGRAM.fullmatch(PurePosixPath(argv[0].replace("\\", "/")).name):
+            return (argv[0],)
+        if image and _IMAGE.search(image) and (not argv or argv[0].startswith("-")):
+            return tuple(argv[:1]) if argv and argv[0] in ("--server", "-s") else ()  # the `full` image's launcher
+        return None
+
+    def inputs(self, invocation: Invocation) -> Inputs:
+        arguments = read_arguments(invocation.args, invocation.env)
+        repository, file = arguments.value("--hf-repo"), arguments.value("--hf-file")
+        if repository and file:
+            repository = f"{repository.partition(':')[0]}:{file}"
+        return Inputs(
+            model=repository or arguments.value("--model") or None,
+            draft=arguments.value("--hf-repo-draft") or arguments.value("--model-draft") or None,
+            projector=None if "--no-mmproj" in arguments else arguments.value("--mmproj") or None,
+        )
+
+    def with_settings(self, invocation: Invocation, settings_text: str) -> Invocation:
+        """llama-server reads no settings file for a single model."""
+        return invocation
+
+
+ENGINE: Engine = _LlamaCpp()

@@ -1,0 +1,134 @@
+"""From an Estimate to a Fit, a Claim and the findings on memory; and so the verdict on a written command."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+
+from rigfit.engines import pools
+from rigfit.engines.engine import Assessment, Invocation, Situation
+from rigfit.engines.flags import Arguments
+from rigfit.engines.llamacpp import advice
+from rigfit.engines.llamacpp.backends import seen_gpus
+from rigfit.engines.llamacpp.fitting import as_launched
+from rigfit.engines.llamacpp.memory import Estimate, MemoryModel
+from rigfit.engines.llamacpp.options import read_arguments
+from rigfit.engines.llamacpp.remedies import changes_to_command
+from rigfit.engines.llamacpp.settings import Settings, environment, read_settings
+from rigfit.engines.pools import Demand
+from rigfit.errors import RigfitError
+from rigfit.findings import Finding, error, warning
+from rigfit.memory import MIB, RAM, Basis, Fit, PoolUse, format_size
+
+_FREE_MEMORY_DOUBT_BYTES = 384 * MIB  # how far the free memory that --fit finds may be from ours
+_REMEDIES = 3
+_LOADING = ("--load-mode", "--no-mmap", "--lora", "--lora-scaled")
+
+
+def assess(invocation: Invocation, situation: Situation) -> Assessment:
+    env = {**environment(situation.build.env), **invocation.env}
+    arguments = read_arguments(invocation.args, env)
+    if "--rpc" in arguments:
+        raise RigfitError("With --rpc, part of the model lies on other machines.", "Give the entry a `memory:` key.")
+    given = read_settings(arguments, situation.build)
+    model = MemoryModel(situation)
+    seen = seen_gpus(situation.machine, situation.build, env)
+    estimate = as_launched(model, given, seen)
+    assessment = summarise(model, estimate, given, arguments, changes_to_command(model, estimate, seen))
+    findings = list(assessment.findings)
+    if assessment.fit.verdict != "no":
+        findings += advice.on_written_command(model, given, estimate, seen)
+        findings += advice.speculation_offer(model, estimate, seen, "add `--spec-type draft-mtp --spec-draft-n-max 3`")
+    findings += advice.smaller_kv(model, estimate, seen, "add `--cache-type-k q8_0 --cache-type-v q8_0`")
+    fit = assessment.fit
+    if given.context is None and fit.basis == "predicted":
+        low, high = (as_launched(model, given, seen, sign * _FREE_MEMORY_DOUBT_BYTES).context for sign in (1, -1))
+        fit = replace(fit, context_range=(min(low, estimate.context), max(high, estimate.context)))
+    return replace(assessment, fit=fit, findings=tuple(findings))
+
+
+def summarise(
+    model: MemoryModel, estimate: Estimate, given: Settings, arguments: Arguments, remedies: Iterable[str]
+) -> Assessment:
+    """`remedies` is drawn on only if they are needed."""
+    machine, experience = model.machine, model.situation.experience
+    measured = len(experience.measured) == len(estimate.demands)
+    demands = estimate.demands
+    if measured:
+        on_gpus = len(demands) > 1
+        demands = tuple(_as_measured(*pair, on_gpus) for pair in zip(demands, experience.measured, strict=True))
+    context = (measured and experience.measured_context) or estimate.context
+    held = min(estimate.cells.slots, estimate.cells.total / estimate.context)
+    concurrency = round((measured and experience.measured_concurrency) or held, 2)
+    verdict = pools.verdict(machine, demands)
+    basis: Basis = "measured" if measured else "predicted"
+    experts = model.shape.experts
+    expert_share = experts.used / experts.count if experts else 0
+    gpus = tuple(demand.device for demand in demands if demand.device != RAM)
+    host_bytes = estimate.layout.host_dense_bytes + round(estimate.layout.host_expert_bytes * expert_share)
+    return Assessment(
+        Fit(verdict, basis, pools.pool_uses(machine, demands), context, (context, context), concurrency),
+        pools.claim(machine, demands),
+        gpus,
+        _memory_flags(given, arguments),
+        (*advice.failures(model, estimate), *_on_memory(model, demands, remedies)),
+        tensor_parallel=len(estimate.layout.proportions) or 1,
+        host_bytes_per_token=host_bytes,
+        speculation=_speculation(estimate.settings),
+    )
+
+
+def _as_measured(predicted: Demand, measured: PoolUse, on_gpus: bool) -> Demand:
+    """The cautious end keeps what a start does not show: growing caches, and scratch memory."""
+    weights_bytes, mapped_twice_bytes = measured.weights_bytes, 0
+    if predicted.device == RAM and weights_bytes > predicted.weights_bytes:
+        # The log gives the span of the mapped file. Its pages that were copied to a GPU or repacked can be dropped.
+        mapped_twice_bytes = 0 if on_gpus else weights_bytes - predicted.weights_bytes
+        weights_bytes = predicted.weights_bytes + mapped_twice_bytes
+    unshown_bytes = predicted.above_bytes
+    if predicted.device != RAM:
+        unshown_bytes = max(
+            64 * MIB, min(unshown_bytes, predicted.overhead_bytes + unshown_bytes - measured.overhead_bytes)
+        )
+    return Demand(
+        predicted.device,
+        weights_bytes,
+        measured.cache_bytes,
+        measured.overhead_bytes,
+        mapped_twice_bytes,
+        unshown_bytes,
+    )
+
+
+def _on_memory(model: MemoryModel, demands: Sequence[Demand], remedies: Iterable[str]) -> Iterator[Finding]:
+    verdict = pools.verdict(model.machine, demands)
+    if verdict == "fits":
+        return
+    shortfalls = pools.shortfalls(model.machine, demands, cautious=verdict == "tight")
+    changes = "; or ".join(islice(remedies, _REMEDIES))
+    changes = changes or "use a smaller model or more memory, since no one setting is enough"
+    if verdict == "no":
+        yield error("does-not-fit", f"It does not fit: {', and '.join(map(str, shortfalls))}. To fit, {changes}.")
+    else:
+        where = " and ".join(f"{each.limit.name} by {format_size(each.missing_bytes)}" for each in shortfalls)
+        yield warning("tight-fit", f"At the cautious end of the estimate it overruns {where}. To be safe, {changes}.")
+    for shortfall in shortfalls:
+        if shortfall.missing_bytes <= shortfall.limit.held_bytes:
+            yield pools.held_by_others(shortfall.limit)
+
+
+def _memory_flags(settings: Settings, arguments: Arguments) -> str:
+    """The stores of conversations are empty at start, so their limits do not change what a launch measures."""
+    devices = settings.placement.devices
+    placement = replace(settings.placement, devices=devices and ("gpu",) * len(devices))
+    at_start = replace(settings, placement=placement, prompt_cache_bytes=None, checkpoints=None)
+    loading = [found.value or found.name for found in arguments.occurrences if found.name in _LOADING]
+    return hashlib.sha256(repr((at_start, loading)).encode()).hexdigest()[:16]
+
+
+def _speculation(settings: Settings) -> tuple[str, int] | None:
+    names = sorted(settings.drafting.types, key=lambda name: name.startswith("ngram"))
+    if not names:
+        return None
+    method = "ngram" if names[0].startswith("ngram") else names[0].removeprefix("draft-").replace("simple", "draft")
+    return method.replace("dflash2", "dflash"), settings.drafting.tokens

@@ -1,0 +1,197 @@
+"""The best command for a declared model, and the reasons for it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rigfit.engines.engine import Goal, Proposal, Situation
+from rigfit.engines.llamacpp import advice, command
+from rigfit.engines.llamacpp.assessment import summarise
+from rigfit.engines.llamacpp.backends import select_devices, usable_gpus
+from rigfit.engines.llamacpp.memory import MemoryModel
+from rigfit.engines.llamacpp.options import read_arguments
+from rigfit.engines.llamacpp.remedies import smaller_file
+from rigfit.engines.llamacpp.search import AUTO_CONTEXT, Choice, Search
+from rigfit.engines.llamacpp.settings import Drafting, environment, read_settings
+from rigfit.engines.llamacpp.speculation import speculation_flags
+from rigfit.engines.llamacpp.versions import accepts
+from rigfit.findings import Finding, error, note, warning
+from rigfit.memory import MIB, PORT, RAM, format_size
+from rigfit.wishes import Offload, Wish
+
+_CHECKPOINTS = 8  # per slot: enough to step back over the last few turns
+_SMALLEST_PROMPT_CACHE_BYTES = 512 * MIB  # worth having even if the longest conversation is larger
+
+
+def propose(goal: Goal, situation: Situation) -> Proposal:
+    wish, build = goal.wish, situation.build
+    env = environment(build.env)
+    fixed = read_arguments(wish.args, env)
+    speculation = speculation_flags(wish.speculation, situation)
+    if fixed.last("--model-draft", "--hf-repo-draft") is None and not any(
+        "draft" in flag for flag in speculation.flags
+    ):
+        situation = replace(situation, draft=None)
+    leading = command.model_flags(situation.checkpoint)
+    given = command.words({**leading, **speculation.flags, "--parallel": str(wish.concurrency)}, fixed, build)
+    base = read_settings(read_arguments((*given, *wish.args), env), build)
+    base = replace(
+        base,
+        flash_attention=base.flash_attention or "--flash-attn" not in fixed,
+        prompt_cache_bytes=base.prompt_cache_bytes if "--cache-ram" in fixed else wish.offload.cache_bytes or 0,
+        checkpoints=base.checkpoints or 0,
+    )
+    search = Search(MemoryModel(situation), wish, base, fixed, command.reads_whole_inputs(situation.checkpoint))
+    choice = _with_saved_conversations(search, search.best())
+
+    flags = {
+        **leading,
+        **command.memory_flags(choice.estimate, choice.gpus, situation, whole_inputs=search.whole_inputs),
+        **speculation.flags,
+        **command.serving_flags(goal, situation, embeddings=base.embeddings),
+    }
+    args = (*command.words(flags, fixed, build), *wish.args)
+    arguments = read_arguments(args, env)
+    settings = read_settings(arguments, build)
+    estimate = search.model.estimate(settings, choice.gpus)
+    assessment = summarise(search.model, estimate, settings, arguments, _changes_to_wish(search, choice))
+    unmet = tuple(_unmet_context(search, estimate.context))
+    findings = (*unmet, *speculation.findings, *assessment.findings, *_on_args(search), *_offers(search, choice))
+    fit = replace(assessment.fit, verdict="no") if unmet else assessment.fit
+    reasons = (*_reasons(search, choice), *filter(None, [speculation.reason]))
+    devices = select_devices(choice.gpus, build) if situation.machine.gpus else ()
+    return Proposal(
+        (*build.command, *args), (*build.env, *devices), replace(assessment, fit=fit, findings=findings), reasons
+    )
+
+
+def _with_saved_conversations(search: Search, choice: Choice) -> Choice:
+    """Gives the checkpoints and the prompt cache a share of the RAM that is left, and no more."""
+    model, estimate = search.model, choice.estimate
+    settings = estimate.settings
+    in_ram = (each for each in estimate.demands if model.machine.pool_of(each.device) == RAM)
+    spare_bytes = max(0, model.machine.ram.capacity_bytes - sum(each.used_bytes + each.above_bytes for each in in_ram))
+    budget_bytes = min(model.conversations_budget_bytes(), spare_bytes // 2)
+    if estimate.checkpoint_bytes and "--ctx-checkpoints" not in search.fixed:
+        each_bytes = estimate.checkpoint_bytes * settings.slots
+        # Without one, such a model reads the whole conversation again at every turn.
+        count = min(_CHECKPOINTS, max(budget_bytes // each_bytes, each_bytes <= spare_bytes // 2))
+        settings = replace(settings, checkpoints=count)
+    if "--cache-ram" not in search.fixed and search.wish.offload.cache_bytes is None:
+        size_bytes = min(budget_bytes, 2 * estimate.conversation_bytes) // MIB * MIB
+        if size_bytes >= min(estimate.conversation_bytes, _SMALLEST_PROMPT_CACHE_BYTES):
+            settings = replace(settings, prompt_cache_bytes=size_bytes)
+    return replace(choice, estimate=model.estimate(settings, choice.gpus))
+
+
+def _changes_to_wish(search: Search, choice: Choice) -> Iterator[str]:
+    wish, base = search.wish, search.base
+
+    def fits(wish: Wish, **changes: object) -> bool:
+        return replace(search, wish=wish, base=replace(base, **changes)).best().fits  # type: ignore[arg-type]
+
+    if wish.devices and fits(replace(wish, devices=())):
+        yield "leave out `devices:`, so that it may use any"
+    if wish.offload.cache_bytes and fits(wish, prompt_cache_bytes=0):
+        yield "leave out `cache:` under `offload:`"
+    if not search.flexible and "--ctx-size" not in search.fixed:
+        shorter = replace(search, wish=replace(wish, context="max")).best()
+        if shorter.fits and shorter.estimate.context < search.context:
+            yield f"set `context: {shorter.estimate.context}`"
+    if base.slots > 1 and "--parallel" not in search.fixed:
+        slots = next((count for count in (base.slots // 2, 1) if fits(wish, slots=count)), None)
+        if slots:
+            yield f"set `concurrency: {slots}`"
+    if name := next((name for name in ("q8_0", "q4_0") if fits(replace(wish, kv_cache=name))), None):
+        yield f"set `kvCache: {name}`"
+    anything = Offload(cache_bytes=wish.offload.cache_bytes)
+    if wish.offload != anything and fits(replace(wish, offload=anything)):
+        yield "set `offload: auto`, which keeps part of the weights in RAM"
+    if wish.speculation and _without_speculation(search).best().fits:
+        yield "set `speculative: off`"
+    yield from smaller_file(search.model, choice.estimate)
+
+
+def _without_speculation(search: Search) -> Search:
+    model = MemoryModel(replace(search.model.situation, draft=None))
+    return replace(search, model=model, base=replace(search.base, drafting=Drafting()))
+
+
+def _unmet_context(search: Search, context: int) -> Iterator[Finding]:
+    wanted = search.wish.context
+    if isinstance(wanted, str) or context >= wanted:
+        return
+    if "--ctx-size" in search.fixed:
+        message = (
+            f"`context: {wanted}` is required, but `args` gives each request {context:,} tokens. Drop one of them."
+        )
+        yield error("conflicting-args", message)
+        return
+    key = f"{search.model.situation.checkpoint.architecture}.context_length"
+    yield error(
+        "context-beyond-model",
+        f"`context: {wanted}` is more than the model's limit of {context:,}, at which llama.cpp caps a request. "
+        f"Set `context: max`, or stretch the model with `args: --rope-scaling yarn --override-kv {key}=int:{wanted}`.",
+    )
+
+
+def _on_args(search: Search) -> Iterator[Finding]:
+    fixed, wish, situation = search.fixed, search.wish, search.model.situation
+    if fixed.value("--port") not in (None, PORT):
+        yield error("conflicting-args", "`args` sets --port, but rigfit chooses a declared model's port. Remove it.")
+    if (host := fixed.value("--host")) not in (None, "127.0.0.1", "localhost"):
+        message = f"`args` makes the engine listen on {host}, where it answers without the gateway's keys."
+        yield warning("engine-exposed", f"{message} Remove --host.")
+    usable = {gpu.pool for gpu in usable_gpus(situation.machine, situation.build)}
+    if missing := [name for name in wish.devices if name not in {*usable, "cpu", RAM}]:
+        offered = ", ".join(sorted(usable)) or "no GPU"
+        message = f"`devices:` names {', '.join(missing)}, but this llama.cpp can use {offered}."
+        yield error("device-unavailable", f"{message} Correct it, or name another build under `engines:`.")
+    if wish.offload.cache_bytes and not accepts(situation.build, "--cache-ram"):
+        yield warning("unknown-flag", f"llama.cpp {situation.build.version} has no prompt cache in RAM (--cache-ram).")
+
+
+def _offers(search: Search, choice: Choice) -> Iterator[Finding]:
+    if not choice.fits:
+        return
+    model, estimate = search.model, choice.estimate
+    if search.wish.context == "max" or (search.flexible and estimate.context < search.context):
+        yield from advice.smaller_kv(model, estimate, choice.gpus, "set `kvCache: q8_0`")
+    yield from advice.speculation_offer(model, estimate, choice.gpus, "set `speculative: auto`")
+    if any(not name.startswith("ngram") for name in estimate.settings.drafting.types):
+        plain_model = _without_speculation(search).model
+        plain = plain_model.estimate(replace(estimate.settings, drafting=Drafting()), choice.gpus)
+        cost = advice.speculation_cost(plain_model, plain, model, estimate, choice.gpus)
+        yield note("speculation-cost", f"Speculation {cost}.")
+
+
+def _reasons(search: Search, choice: Choice) -> Iterator[str]:
+    estimate, wish = choice.estimate, search.wish
+    settings, layout = estimate.settings, estimate.layout
+    names = ", ".join(gpu.pool for gpu in choice.gpus)
+    if not choice.gpus:
+        yield "It runs on the CPU."
+    elif RAM in layout.places:
+        yield f"{len(layout.places) - layout.places.count(RAM)} of {len(layout.places)} layers fit on {names}."
+    elif layout.host_expert_bytes:
+        count = settings.placement.blocks_without_experts
+        blocks = f" of {count} blocks" if count else ""
+        yield f"The experts{blocks} ({format_size(layout.host_expert_bytes)}) stay in RAM; the rest is on {names}."
+    elif choice.fits:
+        yield f"All layers are on {names}" + (
+            ", the fewest cards that do." if len(choice.gpus) > 1 and not wish.devices else "."
+        )
+    if search.flexible and choice.fits:
+        if estimate.context >= search.model.shape.context_limit:
+            yield f"The context is the model's limit, {estimate.context:,} tokens."
+        elif estimate.context == AUTO_CONTEXT and wish.context == "auto":
+            yield f"An automatic context stops at {AUTO_CONTEXT:,} tokens; `context: max` takes all that fits."
+        elif choice.gpus:
+            yield f"The context is {estimate.context:,} tokens: more would not fit, or would push weights into RAM."
+        else:
+            yield f"The context is {estimate.context:,} tokens."
+    if wish.kv_cache == "auto" and settings.kv_types != search.base.kv_types and choice.fits:
+        yield "The cache is in 8 bits, because 16 would not reach that context."
+    if any(map(command.is_amd_apu, choice.gpus)):
+        yield "Flash attention is on and the file is not mapped, as an integrated AMD GPU needs."
+    if (settings.prompt_cache_bytes or 0) > 0:
+        yield f"Up to {format_size(settings.prompt_cache_bytes or 0)} of RAM is set aside for earlier prompts."

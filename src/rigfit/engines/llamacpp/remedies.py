@@ -1,0 +1,81 @@
+"""For a written command that does not fit: the smallest changes to it that the memory model says would."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from rigfit.engines.llamacpp.cache import can_quantize
+from rigfit.engines.llamacpp.memory import Estimate, MemoryModel
+from rigfit.engines.llamacpp.packing import SHORTEST_CONTEXT, Packer, cautious_room_bytes, longest, with_context
+from rigfit.engines.llamacpp.settings import KV_BYTES_PER_VALUE, Drafting, Settings
+from rigfit.hardware import Gpu
+from rigfit.memory import RAM, format_size
+
+
+def changes_to_command(model: MemoryModel, estimate: Estimate, seen: Sequence[Gpu]) -> Iterator[str]:
+    """Those that give up least come first."""
+    settings = replace(estimate.settings, context=estimate.cells.total)
+    packer = Packer(model, tuple(seen), cautious_room_bytes)
+
+    def fits(changed: Settings) -> bool:
+        return not model.shortfalls(model.estimate(changed, seen))
+
+    balanced = packer.balanced(settings)
+    if balanced.settings != settings and fits(balanced.settings):
+        yield f"balance the cards with `--tensor-split {split_text(balanced.settings.placement.split)}`"
+    yield from (advice for advice, changed in _single_changes(model, settings) if fits(changed))
+    context = longest(SHORTEST_CONTEXT, estimate.context, lambda context: fits(with_context(settings, context)))
+    if context is not None:
+        yield f"shorten the context with `--ctx-size {with_context(settings, context).context}`"
+    if estimate.layout.gpus:
+        unplaced = replace(settings, placement=replace(settings.placement, overrides=(), gpu_layers=None))
+        spilled = packer.spilled(unplaced)
+        if not model.shortfalls(spilled):
+            moved = format_size(spilled.layout.host_dense_bytes + spilled.layout.host_expert_bytes)
+            instead = " in place of its own overrides" if settings.placement.overrides else ""
+            yield f"keep {moved} of weights in RAM with `{placement_flags(spilled)}`{instead}"
+    yield from smaller_file(model, estimate)
+
+
+def placement_flags(estimate: Estimate) -> str:
+    """For a placement that a Packer chose."""
+    placement, places = estimate.settings.placement, estimate.layout.places
+    flags = [f"--n-gpu-layers {len(places) - places.count(RAM)}"]
+    if placement.blocks_without_experts:
+        flags.append(f"--n-cpu-moe {placement.blocks_without_experts}")
+    if len(estimate.layout.gpus) > 1 and placement.split:
+        flags.append(f"--tensor-split {split_text(placement.split)}")
+    return " ".join(flags)
+
+
+def split_text(split: Sequence[float]) -> str:
+    return ",".join(f"{share:g}" for share in split)
+
+
+def _single_changes(model: MemoryModel, settings: Settings) -> Iterator[tuple[str, Settings]]:
+    if not settings.flash_attention:
+        yield "turn on `--flash-attn on`", replace(settings, flash_attention=True)
+    if settings.prompt_cache_bytes:
+        yield "turn the prompt cache off with `--cache-ram 0`", replace(settings, prompt_cache_bytes=0)
+    if settings.full_windows:
+        yield "drop `--swa-full`", replace(settings, full_windows=False)
+    if settings.ubatch > 512 and not settings.embeddings:
+        yield "use `--ubatch-size 512`", replace(settings, ubatch=512)
+    if settings.slots > 1 and settings.unified:
+        yield "serve one request at a time with `--parallel 1`", replace(settings, slots=1)
+    if can_quantize(model.shape.layers) and KV_BYTES_PER_VALUE[settings.kv_types[0]] >= 2 and settings.flash_attention:
+        quantized = replace(settings, kv_types=("q8_0", "q8_0"))
+        yield "keep the cache in 8 bits with `--cache-type-k q8_0 --cache-type-v q8_0`", quantized
+    if settings.drafting.types and model.situation.draft is None:
+        yield "drop `--spec-type`", replace(settings, drafting=Drafting())
+
+
+def smaller_file(model: MemoryModel, estimate: Estimate) -> Iterator[str]:
+    """If each pool's weights shrink alike, and that can be enough."""
+    shares = []
+    for shortfall in model.shortfalls(estimate):
+        name = shortfall.limit.name
+        there = [each for each in estimate.demands if name in (each.device, model.machine.pool_of(each.device))]
+        shares.append(shortfall.missing_bytes / max(1, sum(demand.weights_bytes for demand in there)))
+    if (kept := 1 - max(shares, default=1)) > 0:
+        size = format_size(kept * model.situation.checkpoint.weights.total_bytes)
+        yield f"use a quantization or a model of at most {size}"

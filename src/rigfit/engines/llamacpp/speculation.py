@@ -1,0 +1,97 @@
+"""The flags for a speculative method, as one build spells them."""
+
+from dataclasses import dataclass, field
+
+from rigfit.engines.engine import Build, Situation
+from rigfit.engines.llamacpp.versions import accepts, speculation_types
+from rigfit.findings import Finding, error
+from rigfit.wishes import Speculation
+
+# In order of preference. Forks leave out the `draft-`.
+_TYPES = {
+    "mtp": ("draft-mtp", "mtp"),
+    "eagle3": ("draft-eagle3", "eagle3"),
+    "dflash": ("draft-dflash", "dflash"),
+    "dspark": ("draft-dspark", "dspark"),
+    "draft": ("draft-simple", "draft"),
+    "ngram": ("ngram-mod", "ngram-simple"),
+}
+# Each drafted token wakes other experts: DFlash on a 35B-A3B gained 19% with 4 tokens and lost 15% with 8
+# (thc1006/qwen3.6-speculative-decoding-rtx3090). A dense model checks a long block for the price of one token.
+_USUAL_TOKENS = 3
+_BLOCK_TOKENS_WHEN_DENSE = 8
+
+
+@dataclass(frozen=True, slots=True)
+class SpeculationFlags:
+    flags: dict[str, str] = field(default_factory=dict)
+    reason: str | None = None
+    findings: tuple[Finding, ...] = ()
+
+
+def speculation_flags(wanted: Speculation | None, situation: Situation) -> SpeculationFlags:
+    if wanted is None:
+        return SpeculationFlags()
+    build, draft, shape = situation.build, situation.draft, situation.checkpoint.shape
+    method = _automatic_method(situation) if wanted.method == "auto" else wanted.method
+    if method is None:
+        return SpeculationFlags(reason="No speculation: there is no MTP layer or draft, and n-grams slow a MoE down.")
+    if problem := _problem(method, situation):
+        return SpeculationFlags(findings=(error("speculation-unsupported", problem),))
+    flags = {}
+    if name := type_name(method, build):
+        flags["--spec-type"] = name
+    if method == "ngram":
+        length_flag = "--spec-ngram-mod-n-max" if name == "ngram-mod" else "--spec-ngram-simple-size-m"
+        if wanted.tokens and accepts(build, length_flag):
+            flags[length_flag] = str(wanted.tokens)
+            if name == "ngram-mod" and accepts(build, "--spec-ngram-mod-n-min"):
+                flags["--spec-ngram-mod-n-min"] = "1"  # its default of 48 would throw every shorter draft away
+        return SpeculationFlags(flags, "Speculation copies n-grams from the context, which takes no draft.")
+    tokens = _BLOCK_TOKENS_WHEN_DENSE if method in ("dflash", "dspark") and not shape.experts else _USUAL_TOKENS
+    if draft is not None:
+        flags |= {"--model-draft": draft.path} if draft.path else {"--hf-repo-draft": draft.reference}
+        if draft.draft and draft.draft.block_size:
+            tokens = min(tokens, max(1, draft.draft.block_size - 1))
+    flags[draft_length_flag(build)] = str(wanted.tokens or tokens)
+    return SpeculationFlags(flags, f"Speculation by {method}, {wanted.tokens or tokens} tokens at a time.")
+
+
+def type_name(method: str, build: Build) -> str | None:
+    return next((name for name in _TYPES.get(method, ()) if name in speculation_types(build)), None)
+
+
+def draft_length_flag(build: Build) -> str:
+    return "--spec-draft-n-max" if accepts(build, "--spec-draft-n-max") else "--draft-max"
+
+
+def _automatic_method(situation: Situation) -> str | None:
+    shape = situation.checkpoint.shape
+    if situation.draft is not None:
+        return situation.draft.draft.method if situation.draft.draft else "draft"
+    if shape.mtp_layers and type_name("mtp", situation.build):
+        return "mtp"
+    return None if shape.experts or shape.encoder or not type_name("ngram", situation.build) else "ngram"
+
+
+def _problem(method: str, situation: Situation) -> str | None:
+    build, draft = situation.build, situation.draft
+    if method != "draft" and type_name(method, build) is None:
+        offered = ", ".join(name for name in _TYPES if name == "draft" or type_name(name, build))
+        return (
+            f"llama.cpp {build.version} has no {method} speculation; it offers {offered}. "
+            "Choose one of those, or name a newer build or a fork under `engines:`."
+        )
+    if draft is None:
+        if method == "mtp" and not situation.checkpoint.shape.mtp_layers:
+            return "This GGUF has no MTP layer; conversions often drop it. Use one that has, or `method: ngram`."
+        return None if method in ("mtp", "ngram") else f"{method} needs a draft: name it with `draft:`."
+    role = draft.draft.method if draft.draft else "draft"
+    if role != method and {role, method} != {"dflash", "dspark"}:
+        return f"{draft.reference} is a draft for `method: {role}`, not for {method}."
+    vocabularies = (draft.shape.vocabulary, situation.checkpoint.shape.vocabulary)
+    if method == "draft" and abs(vocabularies[0] - vocabularies[1]) > 128:  # SPEC_VOCAB_MAX_SIZE_DIFFERENCE
+        return "The draft has {:,} tokens in its vocabulary and the model {:,}. Use one of its family.".format(
+            *vocabularies
+        )
+    return None

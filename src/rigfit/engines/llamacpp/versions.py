@@ -1,0 +1,84 @@
+"""What differs between builds. A build's own `--help` decides; the tables serve when there is no program to ask."""
+
+import re
+
+from rigfit.engines.engine import Build
+from rigfit.engines.llamacpp.program import KIND
+
+NEWEST = "1.0.0"
+LAST_NUMBERED = 9222  # the newest known build that has a number rather than a version
+
+_NGRAM = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
+_NUMBERED_SPECULATION = ("none", "draft-simple", "draft-eagle3", "draft-mtp", *_NGRAM)
+_NEWEST_SPECULATION = (*_NUMBERED_SPECULATION, "draft-dflash", "draft-dflash2", "draft-dspark", "draft-lilicorr")
+
+# Flags that were dropped, and what to write instead.
+_GONE_BY_9222 = {
+    **dict.fromkeys(("--draft", "--draft-n", "--draft-max"), "--spec-draft-n-max"),
+    **dict.fromkeys(("--draft-min", "--draft-n-min"), "--spec-draft-n-min"),
+    **dict.fromkeys(("-cd", "--ctx-size-draft"), "nothing: the draft takes the model's context"),
+    "--spec-ngram-size-n": "--spec-ngram-simple-size-n, or its like for the type in use",
+    "--spec-ngram-size-m": "--spec-ngram-simple-size-m, or its like for the type in use",
+    "--spec-ngram-min-hits": "--spec-ngram-simple-min-hits, or its like for the type in use",
+}
+_GONE_BY_NEWEST = {
+    "--no-mmap": "--load-mode none",
+    "--mmap": "--load-mode mmap",
+    "--mlock": "--load-mode mmap+mlock",
+    **dict.fromkeys(("-dio", "--direct-io"), "--load-mode dio"),
+    **dict.fromkeys(("-ndio", "--no-direct-io"), "--load-mode mmap"),
+    **dict.fromkeys(("-cpent", "--checkpoint-every-n-tokens"), "--checkpoint-min-step"),
+    **dict.fromkeys(("-dt", "--defrag-thold"), "nothing: the cache is no longer defragmented"),
+}
+REPLACEMENTS = _GONE_BY_9222 | _GONE_BY_NEWEST
+
+# Flags that came after build 9222, and what that build has instead.
+NEWER_FLAGS = {
+    **dict.fromkeys(("-lm", "--load-mode"), "--no-mmap, --mlock or --direct-io"),
+    **dict.fromkeys(("-cms", "--checkpoint-min-step"), "--checkpoint-every-n-tokens"),
+    **dict.fromkeys(("-ncffn", "--n-cpu-ffn"), "--override-tensor"),
+    "--kv-unified-per-slot": "--ctx-size",
+    "--moe-cache-mib": "--n-cpu-moe",
+}
+
+
+def assume(version: str | None = None) -> Build:
+    version = re.sub(r"^[bv](?=\d)", "", version or NEWEST)
+    speculation = _NEWEST_SPECULATION if _number(version) is None else _NUMBERED_SPECULATION
+    choices = {"--spec-type": speculation, "--flash-attn": ("on", "off", "auto")}
+    return Build(KIND, ("llama-server",), version, f"{KIND}-{version}", choices=choices, assumed=True)
+
+
+def accepts(build: Build, flag: str) -> bool:
+    """Whether the planner may write it. A numbered build that cannot be asked is taken to be like 9222."""
+    if build.flags is not None:
+        return flag in build.flags
+    if _number(build.version) is None:
+        return flag not in REPLACEMENTS
+    return flag not in _GONE_BY_9222 and flag not in NEWER_FLAGS
+
+
+def surely_lacks(build: Build, flag: str) -> bool:
+    """Whether a written command is to be warned of it. Between two known builds, nothing is sure."""
+    number = _number(build.version)
+    if build.flags is not None or number is None:
+        return not accepts(build, flag)
+    return (number >= LAST_NUMBERED and flag in _GONE_BY_9222) or (number <= LAST_NUMBERED and flag in NEWER_FLAGS)
+
+
+def is_recent(build: Build) -> bool:
+    """Like 1.0 rather than 9222: it skips an unused MTP block, drafts 3 tokens, and needs a type to use a draft."""
+    return accepts(build, "--load-mode")
+
+
+def speculation_types(build: Build) -> tuple[str, ...]:
+    return build.choices.get("--spec-type", _NEWEST_SPECULATION if build.flags is None else ())
+
+
+def hides_buffer_sizes(build: Build) -> bool:
+    """9222 logs them only at level 4. Build 8646 logs them by default, and its level 4 holds every prompt."""
+    return accepts(build, "--spec-draft-n-max") and accepts(build, "--verbosity")
+
+
+def _number(version: str) -> int | None:
+    return int(version) if re.fullmatch(r"[0-9]{3,6}", version) else None
