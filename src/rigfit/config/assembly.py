@@ -7,14 +7,14 @@ from functools import reduce
 from rigfit.config import machines, names, routing
 from rigfit.config.entries import read_entry
 from rigfit.config.expansion import expanded_models, expanded_settings
-from rigfit.config.keys import CONFIG, key_places
+from rigfit.config.keys import CONFIG
 from rigfit.config.macros import Macros
 from rigfit.config.nodes import Node
 from rigfit.config.peers import read_peer
 from rigfit.config.reading import Reading
-from rigfit.config.secrets import mask, secrets_in
+from rigfit.config.secrets import mask, secrets_in, secrets_in_text
 from rigfit.config.settings import gateway_fields
-from rigfit.config.shapes import looks_like_entry
+from rigfit.config.shapes import key_places, looks_like_entry
 from rigfit.config.sources import merged, read_source
 from rigfit.config.values import Config
 from rigfit.errors import ConfigError
@@ -22,7 +22,7 @@ from rigfit.errors import ConfigError
 
 def assemble(texts: Iterable[tuple[str, str]], environ: Mapping[str, str]) -> Config:
     """`texts` gives each file's name and text."""
-    reading = Reading(environ, key_places())
+    reading = Reading(environ, key_places(CONFIG))
     try:
         config = _read(reduce(merged, (read_source(text, file, reading) for file, text in texts)), reading)
     except ConfigError as failure:
@@ -97,8 +97,10 @@ def _reject_pasted_entry(root: Node) -> None:
 
 def _secrets(config: Config) -> Iterator[str]:
     yield from (*config.api_keys, config.fleet_key, *(peer.api_key for peer in config.peers.values()))
-    yield from secrets_in([*(peer.proxy for peer in config.peers.values()), *(h.url for h in config.hosts.values())])
+    yield from secrets_in([peer.proxy for peer in config.peers.values()])
+    yield from secrets_in([host.url for host in config.hosts.values()])
     for entry in config.models.values():
+        yield from secrets_in_text(entry.cmd)  # quotes may stand in it that argv has lost
         wished = (*entry.wish.args, *entry.wish.candidates) if entry.wish else ()
         for words in (entry.argv, entry.stop_argv, entry.env, wished, (entry.proxy, entry.check_endpoint)):
             yield from secrets_in(words)

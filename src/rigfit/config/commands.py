@@ -68,7 +68,7 @@ def pitfalls(command: str) -> Iterator[Pitfall]:
     if words and (assignment := _ASSIGNMENT.match(words[0])):
         yield Pitfall("shell-syntax", assignment[0], "it would be taken for the program's name. Move it to `env:`")
     for word in words:
-        if word[0].isalnum() or word.startswith((PORT, "${PID}")):
+        if word[0].isalpha() or word.startswith((PORT, "${PID}")):
             continue
         for code, pattern, explanation in _PITFALLS:
             if pattern.match(word):

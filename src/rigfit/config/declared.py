@@ -53,7 +53,7 @@ def _devices(model: Section) -> tuple[str, ...]:
 
 
 def _offload(setting: Section | str) -> Offload:
-    return Offload(**(setting.fields() if isinstance(setting, Section) else {"mode": setting}))  # type: ignore[arg-type]
+    return Offload(**(setting.fields() if isinstance(setting, Section) else {"mode": setting}))
 
 
 def _speculation(setting: Section | str | None, reading: Reading, is_local: bool) -> Speculation | None:

@@ -6,6 +6,7 @@ lets the limits stop a hostile file at the event that passes them.
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import yaml
@@ -19,20 +20,26 @@ from rigfit.memory import format_size
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
+_EVENTS_AHEAD = 16
 _SMALLER = "Check that this is the right file, and that no alias repeats a large part many times."
 _SYNTAX_REMEDIES = {
     "mapping values are not allowed": "Check the indentation here and just above. Quote a value that holds `: `.",
     "escape": "In double quotes a backslash starts an escape. Use single quotes, or double each backslash.",
     "hexdecimal": "In double quotes a backslash starts an escape. Use single quotes, or double each backslash.",
     "quoted scalar": "Close the quote.",
+    "nesting depth": f"The limit is {limits.MAX_DEPTH} levels.",
     "flow ": "Close each bracket, and quote a value in brackets that holds ${...}, a comma or a colon.",
     "cannot start any token": "Quote a value that starts with %, @ or `.",
     "simple key": "Write `key: value`, with a space after the colon. Indent the lines of a command under `cmd: |`.",
 }
 
 
-def read_document(text: str, file: str, spent: limits.Spent) -> Node:
-    """The first document of `text`."""
+class Document(NamedTuple):
+    root: Node
+    ignored_line: int | None = None  # where text begins that is not part of the first document
+
+
+def read_document(text: str, file: str, spent: limits.Spent) -> Document:
     if found := _UNPRINTABLE.search(text):
         cause = f"the control character U+{ord(found[0]):04X} cannot stand in YAML"
         raise ConfigError(cause, "Remove it, or save the file as UTF-8.", file, text.count("\n", 0, found.start()) + 1)
@@ -40,10 +47,21 @@ def read_document(text: str, file: str, spent: limits.Spent) -> Node:
     try:
         for event in events:
             if isinstance(event, yaml.NodeEvent):
-                return _Composer(events, file, spent).document(event)
+                return Document(_Composer(events, file, spent).root(event), _ignored_line(events))
     except yaml.MarkedYAMLError as failure:
         raise _syntax_error(failure, text, file) from None
-    return Node(None, file, 1)
+    return Document(Node(None, file, 1))
+
+
+def _ignored_line(events: Iterator[Any]) -> int | None:
+    """A line indented less than the first ends the document just as `---` does."""
+    try:
+        for event in islice(events, _EVENTS_AHEAD):
+            if isinstance(event, yaml.NodeEvent) and getattr(event, "value", None) != "":
+                return event.start_mark.line + 1 if event.start_mark else None
+    except yaml.MarkedYAMLError as failure:
+        return failure.problem_mark.line + 1 if failure.problem_mark else None
+    return None
 
 
 def _syntax_error(failure: yaml.MarkedYAMLError, text: str, file: str) -> ConfigError:
@@ -72,10 +90,8 @@ class _Composer:
         self._anchors_seen = 0
         self._deepest = 0
 
-    def document(self, event: Any) -> Node:
-        root = self._node(event, event.start_mark.line + 1, 0)
-        next(self._events)  # stray text after the root is reported only with the document's end
-        return root
+    def root(self, event: Any) -> Node:
+        return self._node(event, event.start_mark.line + 1, 0)
 
     def _node(self, event: Any, line: int, depth: int) -> Node:
         if type(event) is yaml.AliasEvent:

@@ -32,7 +32,9 @@ def read_entry(model_id: str, expanded: ExpandedModel, settings: Section, readin
     if node.value is None:
         reading.warn("empty-entry", node, "This model has no settings, so it cannot start. Add `model:` or `cmd:`.")
         return Entry(model_id, proxy="", check_endpoint="", file=node.file, line=node.line)
-    model = MODEL.read(node if expanded.is_declared else _without_wishes(node, reading), f"models.{model_id}", reading)
+    model = MODEL.read(
+        node if expanded.is_declared else _without_inert_keys(node, reading), f"models.{model_id}", reading
+    )
     _warn_of_pitfalls(model, reading)
     check_variables(model, reading)
     filters = read_filters(model.part("filters"), reading)
@@ -91,16 +93,21 @@ def check_variables(section: Section, reading: Reading) -> None:
             reading.warn("malformed-variable", place, message)
 
 
-def _without_wishes(node: Node, reading: Reading) -> Node:
+def _without_inert_keys(node: Node, reading: Reading) -> Node:
     """These keys mean nothing to llama-swap, so whatever they hold beside a command, the file must still load."""
     if not isinstance(node.value, dict):
         return node
+    kept = {}
     for key, child in node.value.items():
         if key == "model":
             reading.ignored(child, key, "an entry with `cmd` or a fixed `proxy` is used as written. Keep one of them")
         elif key in DECLARED_KEYS:
             reading.ignored(child, key, "only a declared model, with `model:` and no `cmd:`, is planned")
-    return node.holding({key: child for key, child in node.value.items() if key not in DECLARED_KEYS})
+        elif key == "memory" and not isinstance(child.value, dict | None):
+            reading.ignored(child, key, "it names no pool. Write it as {gpu0: 6GiB, ram: 600MiB}")
+        else:
+            kept[key] = child
+    return node.holding(kept)
 
 
 def _inherited(model: Section, settings: Section) -> dict[str, Any]:
@@ -124,14 +131,15 @@ def _warn_of_pitfalls(model: Section, reading: Reading) -> None:
         seen: Counter[str] = Counter()
         for code, fragment, explanation in pitfalls(command):
             place = reading.locate(model.at(key), fragment, seen[fragment])
-            reading.warn(code, place, f"`{fragment}` in {key}: {explanation}.")
+            shown = fragment[0] if code == "unclosed-quote" else fragment[:80]  # an open quote may begin a secret
+            reading.warn(code, place, f"`{shown}` in {key}: {explanation}.")
             seen[fragment] += 1
             if seen.total() == _MOST_PITFALLS:
                 break
 
 
 def _proxy(model_id: str, model: Section, expanded: ExpandedModel, reading: Reading) -> str:
-    proxy: str = model.get("proxy", f"http://{'127.0.0.1' if expanded.is_declared else 'localhost'}:{PORT}")
+    proxy: str = model.get("proxy", f"http://{'127.0.0.1' if expanded.is_declared else 'localhost'}:{PORT}").strip()
     place = model.at("proxy")
     if PORT in proxy and expanded.port is None:
         if "cmd" not in model:

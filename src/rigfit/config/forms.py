@@ -40,6 +40,7 @@ _RE2_SPELLINGS = {
 }
 _RE2_PART = re.compile(r"\\Q(.*?)(?:\\E|$)|\\.|\(\?<(?![=!])|\[:[a-z]+:\]")
 _LONGEST_PATTERN = 4096
+_STREAMS = ("proxy", "upstream", "http")
 
 
 def _or_macro(*schemas: Schema) -> Schema:
@@ -81,6 +82,17 @@ def integer(least: int | None = None, unit: str = "", then: Callable[[int], Any]
     bound = -math.inf if least is None else least
     remedy = "Write the number alone, with no quotes and no unit."
     return Value(expected, lambda node: then(int(_number(node, bound))), _or_macro(schema), remedy)
+
+
+def exact_integer(least: int) -> Value:
+    """For an amount in the operator's own unit, which cutting off a fraction could turn into nothing."""
+    lenient = integer(least)
+
+    def parse(node: Node) -> Any:
+        _require(isinstance(node.value, int))
+        return lenient.parse(node)
+
+    return replace(lenient, parse=parse, remedy="Choose a unit small enough for whole numbers.")
 
 
 def matching(pattern: str, expected: str, remedy: str = "") -> Value:
@@ -160,13 +172,11 @@ def _api_key(node: Node) -> str:
 
 
 def _log_streams(node: Node) -> frozenset[str]:
-    streams = {"none": (), "both": ("proxy", "upstream", "http")} | {name: (name,) for name in _STREAMS}
+    streams = {"none": (), "both": _STREAMS} | {name: (name,) for name in _STREAMS}
     words = [word.strip().lower() for word in _text(node).split(",")]
     _require(all(word in streams for word in words))
     return frozenset(stream for word in words for stream in streams[word])
 
-
-_STREAMS = ("proxy", "upstream", "http")
 
 TEXT = Value("text", _text, _ANY_SCALAR)
 WORD = Value("text", _as_written, _ANY_SCALAR)  # unlike TEXT, it keeps the version 0.20 from becoming 0.2

@@ -1,17 +1,27 @@
-"""The top-level keys. With `model_keys`, this table drives validation, the advice on unknown keys and the JSON Schema."""
+"""The top-level keys. With `model_keys`, this table drives validation, hints and the JSON Schema."""
 
 from dataclasses import replace
 
 from rigfit.config import forms
 from rigfit.config.forms import BOOLEAN, HTTP_TOKEN, TEXT, WORD, choice, integer, or_words
-from rigfit.config.model_keys import ARGUMENTS, ENV, FILTER_KEYS, LOADING_STATE, MACROS, MODEL, NAMES, TIMEOUTS
-from rigfit.config.shapes import Free, Key, ListOf, MapOf, Record, Schema, ShortOrLong, key_paths
+from rigfit.config.model_keys import (
+    ARGUMENTS,
+    ENV,
+    FILTER_KEYS,
+    LOADING_STATE,
+    MACROS,
+    MODEL,
+    NAMES,
+    REFERENCES,
+    TIMEOUTS,
+)
+from rigfit.config.shapes import Free, Key, ListOf, MapOf, Record, Schema, ShortOrLong
 from rigfit.memory import MIB
 
 _GROUPS = MapOf(
     Record(
         {
-            "members": Key(NAMES, "Model IDs. A model is in one group at most.", "members"),
+            "members": Key(REFERENCES, "Model IDs. A model is in one group at most.", "members"),
             "swap": Key(BOOLEAN, "Its members run one at a time. Default true.", "swap"),
             "exclusive": Key(BOOLEAN, "A request to it evicts the other groups. Default true.", "exclusive"),
             "persistent": Key(BOOLEAN, "Other groups cannot evict it. Default false.", "persistent"),
@@ -27,7 +37,7 @@ _MATRIX = Record(
     }
 )
 
-_CAPACITY = Record({"pools": Key(MapOf(integer(1)), "Each pool's size, in any unit.", is_required=True)})
+_CAPACITY = Record({"pools": Key(MapOf(forms.exact_integer(1)), "Each pool's size, in any unit.", is_required=True)})
 
 ROUTER_SETTINGS = Record(
     {
@@ -75,7 +85,7 @@ _SELECTOR = Record(
         "strategy": Key(
             choice("pin", "warm", "spillover", "fit"), "`pin`, `warm`, `spillover` or `fit`.", "strategy", True
         ),
-        "targets": Key(NAMES, "The models, aliases or peer models to choose from.", "targets", True),
+        "targets": Key(REFERENCES, "The models, aliases or peer models to choose from.", "targets", True),
         "settings": Key(_SELECTOR_SETTINGS, "The strategy's settings."),
         **{name: MODEL.keys[name] for name in ("name", "description", "metadata", "unlisted")},
     }
@@ -83,7 +93,7 @@ _SELECTOR = Record(
 
 _CATALOG = Record(
     {
-        "path": Key(forms.matching("/.*", "a path that starts with /"), "Default `/v1/models`.", "path"),
+        "path": Key(forms.matching("/.*", "a path that starts with /"), "The route. Default `/v1/models`.", "path"),
         "refresh": Key(integer(0, "seconds"), "Seconds between fetches, 10 or more. Default 120.", "refresh"),
         "limit": Key(integer(0), "The most models to keep. Default 512.", "limit"),
         "transitive": Key(BOOLEAN, "Also take its aliases and its own peers' models. Default false.", "transitive"),
@@ -134,7 +144,7 @@ _HARDWARE = ShortOrLong(TEXT, Free())
 _HOST = Record(
     {
         "url": Key(forms.URL, "Where its gateway answers.", "url"),
-        "ssh": Key(forms.matching(r"[^\s-]\S*", "user@host, or a name from your SSH config"), "For `deploy`.", "ssh"),
+        "ssh": Key(forms.matching(r"[^\s-]\S*", "user@host, or a name from your SSH config"), "Its SSH login.", "ssh"),
         "dir": Key(WORD, "Where releases go on it. Default `~/rigfit`.", "dir"),
         "hardware": Key(_HARDWARE, "Its hardware, in place of a probe."),
         "engines": Key(_ENGINES, "Its own `engines`."),
@@ -143,7 +153,7 @@ _HOST = Record(
 
 _STARTUP = Record(
     {
-        "preload": Key(NAMES, "Models to load at the start, one after another."),
+        "preload": Key(REFERENCES, "Models to load at the start, one after another."),
         "profile": Key(WORD, "The profile that is active at the start."),
     }
 )
@@ -238,14 +248,6 @@ CONFIG = Record(
         **dict.fromkeys(("port", "listen", "host", "address"), _LISTEN),
     },
 )
-
-
-def key_places() -> list[tuple[str, str]]:
-    """Each key, with where it belongs in words."""
-    return [
-        (path[-1], f"under `{'.'.join(path[:-1])}`" if path[:-1] else "at the top level")
-        for path, _ in key_paths(CONFIG)
-    ]
 
 
 def json_schema() -> Schema:

@@ -9,7 +9,7 @@ MAX_DEPTH = 64  # of YAML collections, and of a matrix expression with the sets 
 MAX_VALUES = 100_000  # an alias counts as all that it stands for
 MAX_TEXT = 8 * MIB  # characters in all values, once aliases and macros are expanded
 MAX_VALUE_TEXT = MIB  # characters that macros may grow one value to
-MAX_MACRO_WORK = 32 * MIB  # characters read while macros are expanded
+MAX_MACRO_STEPS = 300_000  # a pass over a value is two steps, and one more for each `$` and each 512 characters
 MAX_MATRIX_TEXT = 256 * 1024  # characters in all the expressions of a matrix
 MAX_FINDINGS = 1000
 
@@ -21,4 +21,4 @@ class Spent:
     source_bytes: int = 0
     values: int = 0
     text: int = 0
-    macro_work: int = 0
+    macro_steps: int = 0

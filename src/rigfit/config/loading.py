@@ -57,7 +57,7 @@ def _described(text: str, name: str) -> Machine:
 
     reading = Reading({}, lines={name: text.split("\n")})
     try:
-        root = read_document(text, name, reading.spent)
+        root = read_document(text, name, reading.spent).root
         for written, node in root.texts():
             if written.startswith(("“", "‘", "„")):
                 raise node.error(f"{written[:80]} is not in straight quotes", "Replace the curly ones.")

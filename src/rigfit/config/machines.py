@@ -1,6 +1,7 @@
 """The keys that describe machines: hardware, engines and hosts."""
 
 import os
+import re
 from collections.abc import Mapping
 
 from rigfit.config.commands import split_command
@@ -14,6 +15,8 @@ from rigfit.errors import UsageError
 from rigfit.hardware import Machine, describe
 from rigfit.wishes import EngineChoice
 
+_HARDWARE_PATH = re.compile(r"hardware(\S*)")
+
 
 def read_machine(node: Node) -> Machine:
     if not isinstance(node.value, str | dict):
@@ -22,7 +25,16 @@ def read_machine(node: Node) -> Machine:
     try:
         return describe(node.plain())
     except UsageError as failure:
-        raise node.error(failure.cause, failure.remedy) from None
+        raise _culprit(node, failure.cause).error(failure.cause, failure.remedy) from None
+
+
+def _culprit(node: Node, cause: str) -> Node:
+    """A description's errors open with a path such as `hardware.gpus[1].memory`, which leads to the line."""
+    path = _HARDWARE_PATH.match(cause)
+    for step in re.findall(r"\w+", path[1] if path else ""):
+        items = {str(index): item for index, item in enumerate(node.value)} if isinstance(node.value, list) else {}
+        node = (items or node.children).get(step, node)
+    return next((child for key, child in node.children.items() if repr(key) in cause), node)
 
 
 def read_own_hardware(section: Section) -> Machine | None:

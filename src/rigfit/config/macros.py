@@ -6,9 +6,8 @@ it. Going straight to the last macro that a text mentions gives the same result 
 
 import re
 import sys
-from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rigfit.config import limits
@@ -25,8 +24,6 @@ _RESERVED = {
     "PID": "${PID} exists only in cmdStop.",
     "MODEL_ID": "${MODEL_ID} exists only inside a model.",
 }
-_STEP_WORK = 256  # what a step and a use cost beside the text, counted in characters
-_USE_WORK = 32
 
 
 class _Macro(NamedTuple):
@@ -36,23 +33,24 @@ class _Macro(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Macros:
-    known: Mapping[str, _Macro]
     reading: Reading
+    own: Mapping[str, _Macro]
+    inherited: Mapping[str, _Macro] = field(default_factory=dict)
 
     @classmethod
     def of_config(cls, definitions: Node | None, reading: Reading) -> "Macros":
         values = _definitions(definitions, reading)
-        return cls({name: _Macro(position, value) for position, (name, value) in enumerate(values.items())}, reading)
+        return cls(reading, {name: _Macro(position, value) for position, (name, value) in enumerate(values.items())})
 
     def of_model(self, model_id: str, definitions: Node | None) -> "Macros":
         """MODEL_ID comes first and the model's new names last. An override keeps the global's position."""
         own = {"MODEL_ID": _Macro(-1, model_id)}
-        for position, (name, value) in enumerate(_definitions(definitions, self.reading).items(), len(self.known)):
-            own[name] = _Macro(self.known[name].position if name in self.known else position, value)
-        return Macros(ChainMap(own, self.known), self.reading)  # type: ignore[arg-type]  # it is only read
+        for position, (name, value) in enumerate(_definitions(definitions, self.reading).items(), len(self.own)):
+            own[name] = _Macro(self.own[name].position if name in self.own else position, value)
+        return Macros(self.reading, own, self.own)
 
     def of_port(self, port: int | None) -> "Macros":
-        return Macros({} if port is None else {"PORT": _Macro(0, port)}, self.reading)
+        return Macros(self.reading, {} if port is None else {"PORT": _Macro(0, port)})
 
     def expanded(self, node: Node, key: str = "") -> Node:
         value = node.value
@@ -79,14 +77,15 @@ class Macros:
         for name in _USE.findall(text):
             if name in allowed:
                 continue
-            if name in self.known and name != "MODEL_ID":
+            known = {**self.inherited, **self.own}
+            if name in known:
                 remedy = (
                     f"A macro can use only those above it, so move `{name}` up. For a global macro to use a model's "
                     "own, give that name a default among the global macros first."
                 )
             else:
                 otherwise = f"Define it under `macros:`. For an environment variable, write ${{env.{name}}}."
-                remedy = _RESERVED.get(name) or suggestion(name, self.known, otherwise)
+                remedy = _RESERVED.get(name) or suggestion(name, known, otherwise)
             where = f" in model {self.reading.model}" if self.reading.model else ""
             raise self.reading.locate(node, f"${{{name}}}").error(f"unknown macro ${{{name}}}{where}", remedy)
 
@@ -103,10 +102,13 @@ class Macros:
         """A text that is exactly one use takes that macro's type."""
         before = sys.maxsize
         while True:
+            self._charge(node, steps=2 + text.count("$") + len(text) // 512)
             uses = _USE.findall(text)
-            self._charge(node, work=len(text) + _STEP_WORK + _USE_WORK * len(uses))
-            candidates = [(macro, name) for name in set(uses) if (macro := self.known.get(name))]
-            remaining = [(macro, name) for macro, name in candidates if macro.position < before]
+            remaining = [
+                (macro, name)
+                for name in set(uses)
+                if (macro := self.own.get(name) or self.inherited.get(name)) and macro.position < before
+            ]
             if not remaining:
                 return text
             (before, value), name = max(remaining)
@@ -114,19 +116,19 @@ class Macros:
             if text == use and not isinstance(value, str):
                 return value
             growth = uses.count(name) * (len(replacement) - len(use))
-            self._charge(node, work=_USE_WORK * len(candidates), growth=growth, length=len(text) + growth)
+            self._charge(node, growth=growth, length=len(text) + growth)
             text = text.replace(use, replacement)
 
-    def _charge(self, node: Node, work: int, growth: int = 0, length: int = 0) -> None:
+    def _charge(self, node: Node, steps: int = 0, growth: int = 0, length: int = 0) -> None:
         spent = self.reading.spent
-        spent.macro_work += work
+        spent.macro_steps += steps
         spent.text += growth
         if length > limits.MAX_VALUE_TEXT:
             cause = f"macros grow this value past the limit of {format_size(limits.MAX_VALUE_TEXT)}"
         elif spent.text > limits.MAX_TEXT:
             cause = f"macros grow the config past the limit of {format_size(limits.MAX_TEXT)} of text"
-        elif spent.macro_work > limits.MAX_MACRO_WORK:
-            cause = f"expanding the macros passes the limit of {format_size(limits.MAX_MACRO_WORK)} of text read"
+        elif spent.macro_steps > limits.MAX_MACRO_STEPS:
+            cause = f"expanding the macros passes the limit of {limits.MAX_MACRO_STEPS:,} steps"
         else:
             return
         raise node.error(cause, "Check for macros that each repeat an earlier one.")

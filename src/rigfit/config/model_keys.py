@@ -7,6 +7,7 @@ from rigfit.config.forms import BOOLEAN, COMMAND, SIZE, TEXT, WORD, choice, inte
 from rigfit.config.shapes import Free, Key, ListOf, MapOf, Record, ShortOrLong, Value
 
 NAMES = ListOf(TEXT)
+REFERENCES = ListOf(WORD)  # to models, whose IDs are keys and so stay as they are written
 ENV = ListOf(forms.VARIABLE, "[NAME=value, OTHER=value]")
 ARGUMENTS = ShortOrLong(COMMAND, ListOf(WORD))
 MACROS = MapOf(TEXT)
@@ -68,7 +69,7 @@ _SPECULATION = Record(
 DECLARED_KEYS = {
     "model": Key(_WORDS, "A GGUF file, a checkpoint folder, `org/repo` or `org/repo:QUANT`; or a list of candidates."),
     "engine": Key(WORD, "`llama.cpp`, `vllm` or a name under `engines`. Default: by format and hardware.", "engine"),
-    "context": Key(_CONTEXT, "`auto` (default): up to 32768. `max`: all that fits. A number is required.", "context"),
+    "context": Key(_CONTEXT, "`auto` (default): up to 32768. `max`: all that fits. Or an exact number.", "context"),
     "concurrency": Key(integer(1), "Requests of that context that it must hold at once. Default 1.", "concurrency"),
     "kvCache": Key(_CACHE_TYPE, "`auto` (default): 16 bits, or 8 if only that is enough. Or a type.", "kv_cache"),
     "devices": Key(_WORDS, "The GPUs to use, such as `[gpu0]`, or `[cpu]`. Default: chosen at launch."),
@@ -105,13 +106,13 @@ _COMMON_KEYS = {
     "name": Key(TEXT, "A name to show in listings.", "name"),
     "description": Key(TEXT, "A description to show in listings.", "description"),
     "metadata": Key(Free(), "Anything else to show in listings.", "metadata"),
-    "unlisted": Key(BOOLEAN, "Leave it and its aliases out of listings. Default false.", "unlisted"),
+    "unlisted": Key(BOOLEAN, "Leave it out of listings. Default false.", "unlisted"),
     "capabilities": Key(_CAPABILITIES, "What listings say that it can do."),
     "filters": Key(_FILTERS, "Changes to JSON requests, made in the order below. `model` is never changed."),
     "timeouts": Key(TIMEOUTS, "Limits on the connection to it."),
     "compat": Key(_COMPAT, "Allowances for unusual servers."),
     "disableKeepAlives": Key(BOOLEAN, "Use a new connection for each request. Default false.", "disable_keep_alives"),
-    "capacities": Key(MapOf(integer(0)), "What it takes from each pool of the capacity router."),
+    "capacities": Key(MapOf(forms.exact_integer(0)), "What it takes from each pool of the capacity router."),
     "evict_cost": Key(integer(0), "What the capacity router pays to evict it. Default 0.", "evict_cost"),
     "memory": Key(MapOf(SIZE), "What it needs, by pool: `{gpu0: 6GiB, ram: 600MiB}`. Default: predicted or measured."),
     "keep": Key(
@@ -130,5 +131,5 @@ MODEL = Record(
         "port": "Write ${PORT} in `cmd`, or name a fixed port in `proxy`.",
         "group": "List the model under that group's `members`.",
     },
-    remedy="Under `models:` comes each model's ID, and under that, indented, its `model:` or `cmd:`.",
+    remedy="Under `models:` comes each model's ID, and under that, indented, `model: ...` or `cmd: ...`.",
 )

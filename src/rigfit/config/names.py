@@ -32,10 +32,10 @@ def read_aliases(models: Mapping[str, Entry], nodes: Mapping[str, Node], reading
             if alias in owners:
                 cause = f"the alias {alias!r} is given twice, to {owners[alias]} and to {entry.id}"
                 raise place.error(cause, "Give each alias once.")
-            if alias == entry.id or (alias in models and is_filter):
+            if alias in models and is_filter:
                 raise place.error(f"the alias {alias!r} of {entry.id} is a model's ID", "Remove or rename the alias.")
             if alias in models:
-                reading.warn("shadowed-alias", place, f"The alias {alias!r} is another model's ID, and that one wins.")
+                reading.warn("shadowed-alias", place, f"The alias {alias!r} is a model's ID, so it has no effect.")
             owners[alias] = entry.id
     reading.model = None
     return {alias: model_id for alias, model_id in owners.items() if alias not in models}
@@ -86,7 +86,8 @@ def read_selectors(written: Section, targets: Targets, router: Router, reading: 
         if name in targets.local or not name.strip():
             raise section.node.error(f"the selector {name!r} needs a name of its own", "Use no model's ID or alias.")
         selector = Selector(**section.fields(), **section.part("settings").fields())
-        resolved = [_target(name, selector, *listed, written, targets) for listed in section.listed("targets")]
+        listed = section.listed("targets")
+        resolved = [_target(name, selector, target, place, written, targets) for target, place in listed]
         if selector.strategy == "fit" and not isinstance(router, CapacityRouter | MemoryRouter):
             remedy = "Set `routing.router.use` to memory or capacity, or choose another strategy."
             raise section.at("strategy").error("the strategy `fit` needs a router that knows sizes", remedy)
@@ -143,8 +144,8 @@ def read_preload(startup: Section, targets: Targets, reading: Reading) -> tuple[
         name = written.strip()
         if name in targets.local:
             preload.append(targets.local[name])
-        elif name and not reading.is_full:
-            advice = suggestion(name, targets.local, "Use a model's ID or alias.")
+        elif name:
+            advice = reading.advice(name, targets.local, "Use a model's ID or alias.")
             reading.warn("unknown-model", place, f"{name!r} is no model, so it is not preloaded. {advice}")
     return tuple(preload)
 

@@ -16,18 +16,20 @@ _MISTYPINGS = (
     (re.compile("\xa0"), "holds a non-breaking space. Replace it with an ordinary space."),
 )
 _MOST_CANDIDATES = 5000
+_MOST_SEARCHES = 20
 
 
 @dataclass(slots=True)
 class Reading:
     environ: Mapping[str, str]
-    places: Sequence[tuple[str, str]] = ()  # each key of the language, with where it belongs
+    places: Mapping[str, Sequence[str]] = field(default_factory=dict)  # where each key of the language belongs
     lines: dict[str, list[str]] = field(default_factory=dict)  # by file
     variables: dict[str, str] = field(default_factory=dict)
     secrets: set[str] = field(default_factory=set)
     spent: limits.Spent = field(default_factory=limits.Spent)
     findings: dict[tuple[str, str, int, str], Finding] = field(default_factory=dict)
     model: str | None = None  # the entry that is being read
+    searches: int = 0
 
     @property
     def is_full(self) -> bool:
@@ -41,6 +43,11 @@ class Reading:
 
     def ignored(self, node: Node, key: str, reason: str) -> None:
         self.warn("ignored-key", node, f"`{key}` has no effect: {reason}.")
+
+    def advice(self, name: str, models: Iterable[str], otherwise: str) -> str:
+        """Each search reads every model's name, so only the first few warnings get one."""
+        self.searches += 1
+        return suggestion(name, models, otherwise) if self.searches <= _MOST_SEARCHES else otherwise
 
     def locate(self, node: Node, fragment: str, occurrence: int = 0) -> Node:
         """`node`, moved to the line of its text that holds `fragment`. Comment lines are the last resort."""

@@ -95,9 +95,10 @@ def _groups(written: Section, models: Mapping[str, Entry], aliases: Mapping[str,
                 cause = f"{member!r} is listed twice, in the groups {group_of[member]} and {name}"
                 raise place.error(cause, "List each model once.")
             group_of[member] = name
-            if member not in models and not reading.is_full:
-                advice = f"Use its ID, {aliases[member]}." if member in aliases else suggestion(member, models, "")
-                reading.warn("unknown-model", place, f"{member!r} in group {name} is no model's ID. {advice}".strip())
+            if member not in models:
+                otherwise = "Use a model's ID."
+                advice = f"Use {aliases[member]}." if member in aliases else reading.advice(member, models, otherwise)
+                reading.warn("unknown-model", place, f"{member!r} in group {name} is no model's ID. {advice}")
     default = groups.get(_DEFAULT_GROUP, Group())
     ungrouped = sorted(model_id for model_id in models if model_id not in group_of)
     return GroupRouter(groups | {_DEFAULT_GROUP: replace(default, members=(*default.members, *ungrouped))})

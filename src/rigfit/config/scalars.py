@@ -9,11 +9,12 @@ from decimal import Decimal
 
 Scalar = str | int | float | bool | None
 
-_WORDS: dict[str, Scalar] = {
+_WORDS: dict[str, Scalar] = {"": None, "~": None}
+_WORDS |= {
     spelling: value
     for word, value in {"null": None, "true": True, "false": False}.items()
     for spelling in (word, word.title(), word.upper())
-} | {"": None, "~": None}
+}
 _WORDS |= {f"{sign}.{word}": float(f"{sign}inf") for sign in ("", "+", "-") for word in ("inf", "Inf", "INF")}
 _WORDS |= dict.fromkeys((".nan", ".NaN", ".NAN"), math.nan)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 
 MASK = "********"
 
@@ -14,8 +15,10 @@ _HARMLESS_KINDS = {
     *("per", "max", "min", "first", "last", "no", "public", "cache", "type", "sort", "model", "input", "output"),
 }
 _NAMES_A_PLACE = {"file", "path", "dir", "name", "id", "url", "header", "env", "stdin"}
-_NOT_A_VALUE = re.compile(r"(?i:true|false|none|null|on|off|yes|no|[01])?$|--?[a-z][a-z-]*(?:$|=)|\$\{?[\w.-]+\}?$")
+_NOT_A_VALUE = re.compile(r"(?i:true|false|none|null|on|off|yes|no|[01])?$|--?[a-z][a-z-]*(?:$|[=\s])|\$\{?[\w.-]+\}?$")
 
+_ASSIGNMENT = re.compile(r"([\w-]+)=(.*)")
+_SCRIPT_FLAG = re.compile(r"-[a-z]*c")
 _VALUE = r"""(?=(?:"([^"\n]{1,4096})"|'([^'\n]{1,4096})'|([^\s"'&;]{1,4096})))"""
 _NAMED_VALUE = re.compile(
     r"""(?<![\w-])(?:(--?[A-Za-z][\w-]{0,63}+)[=\s]\s*+|([A-Za-z_][\w-]{0,63}+)(?:=|["']?:\s*+(?:Bearer |Basic )?))"""
@@ -41,21 +44,25 @@ def _name_strength(name: str) -> str:
     words = [word.lower() for word in _NAME_WORDS.findall(name)]
     if not words or words[-1] in _NAMES_A_PLACE:
         return ""
-    if _ALWAYS_SECRET.intersection(words) or ("api", "key") in zip(words, words[1:]) or words[-2:] == ["api", "keys"]:
+    if _ALWAYS_SECRET.intersection(words) or ("api", "key") in pairwise(words) or words[-2:] == ["api", "keys"]:
         return "certain"
     return "likely" if _OFTEN_SECRET.intersection(words[-1:]) and _HARMLESS_KINDS.isdisjoint(words[-2:-1]) else ""
 
 
+def secrets_in_text(text: str) -> Iterator[str]:
+    return (text[start:end] for start, end in _sightings(text))
+
+
 def secrets_in(words: Sequence[str]) -> Iterator[str]:
     """In an argv, an environment or some URLs. A word may itself be a command, as after `sh -c`."""
-    for previous, word in zip(("", *words), words, strict=False):
-        name, equals, value = word.partition("=")
+    for previous, word in pairwise(("", *words)):
+        assignment = None if _SCRIPT_FLAG.fullmatch(previous) else _ASSIGNMENT.fullmatch(word)
         if _follows_secret_flag(previous, word):
             yield from (word, *word.split(","))
-        elif equals and " " not in name and is_secret(name, value) and " -" not in value:
-            yield value
+        elif assignment and is_secret(assignment[1], assignment[2]) and " -" not in assignment[2]:
+            yield from (assignment[2], *assignment[2].split(","))
         if len(word) > 4 and not word.replace("-", "").isalpha():
-            yield from (word[start:end] for start, end in _sightings(word))
+            yield from secrets_in_text(word)
 
 
 def _follows_secret_flag(previous: str, word: str) -> bool:
@@ -87,7 +94,7 @@ def mask_argv(argv: Iterable[str], secrets: Collection[str]) -> tuple[str, ...]:
     words = tuple(argv)
     return tuple(
         MASK if word in secrets and _follows_secret_flag(previous, word) else mask(word, secrets)
-        for previous, word in zip(("", *words), words, strict=False)
+        for previous, word in pairwise(("", *words))
     )
 
 

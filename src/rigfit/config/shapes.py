@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Protocol
 
 from rigfit.config.nodes import Node
@@ -9,6 +10,8 @@ from rigfit.config.reading import Reading, nearest
 from rigfit.errors import ConfigError
 
 Schema = dict[str, Any]
+
+_nearest_key = lru_cache(maxsize=256)(nearest)  # one mistake tends to be repeated in every model
 
 
 class Shape(Protocol):
@@ -69,9 +72,13 @@ class Value:
         try:
             return self.parse(node)
         except ValueError:
-            written = repr(node.value) if node.word is None else node.word
-            is_shown = node.value is not None and len(written) <= 60 and not self.is_secret
-            raise node.error(f"{path} must be {self.expected}" + f", not {written}" * is_shown, remedy) from None
+            raise node.error(self._complaint(node, path), remedy) from None
+
+    def _complaint(self, node: Node, path: str) -> str:
+        written = repr(node.value) if node.word is None else node.word or "empty"
+        if len(written) > 60 or self.is_secret:
+            return f"{path} must be {self.expected}"
+        return f"{path} must be {self.expected}, not {written}" if self.remedy else f"{path} cannot be {written}"
 
     def schema(self) -> Schema:
         return self.json
@@ -175,7 +182,11 @@ class Record:
         return {"type": ["object", "null"], "properties": properties} | ({"required": required} if required else {})
 
     def _warn_of_unknown(self, name: str, node: Node, reading: Reading) -> None:
-        if reading.is_full or name.startswith("x-") or (node.has_anchor and not nearest(name, self.keys, 0.85)):
+        if (
+            reading.is_full
+            or name.startswith("x-")
+            or (node.has_anchor and not _nearest_key(name, tuple(self.keys), 0.85))
+        ):
             return
         reading.warn("unknown-key", node, f"Unknown key {name[:80]!r} is ignored. {self._advice(name, node, reading)}")
 
@@ -187,11 +198,12 @@ class Record:
             return f"Did you mean `{respelled}`?"
         if looks_like_entry(node):
             return "It looks like a model entry: indent it one level under `models:`."
-        close = nearest(name, self.keys, 0.8)
-        places = [place for key, place in reading.places if _folded(key) == folded]
-        if places and (name in (key for key, _ in reading.places) or not close):
+        keys = tuple(key for key, meaning in self.keys.items() if not meaning.is_inert)
+        close = _nearest_key(name, keys, 0.8)
+        if places := reading.places.get(folded):
             return f"It belongs {' or '.join(places[:3])}." + f" Or did you mean `{close}`?" * bool(close)
-        close = close or nearest(name, self.keys, 0.5)
+        longer = next((key for key in keys if len(folded) > 3 and _folded(key).startswith(folded)), None)
+        close = close or longer or _nearest_key(name, keys, 0.6)
         return f"The nearest key is `{close}`." if close else "Remove it, or start its name with `x-` to keep it."
 
 
@@ -211,6 +223,17 @@ def key_paths(shape: Shape, parents: tuple[str, ...] = ()) -> Iterator[tuple[tup
         yield from key_paths(shape.long, parents)
 
 
+def key_places(shape: Shape) -> dict[str, list[str]]:
+    """Where each key belongs, in words. A key is looked up without its case, `_` and `-`."""
+    places: dict[str, list[str]] = {}
+    for (*parents, name), _ in key_paths(shape):
+        place = f"under `{'.'.join(parents)}`" if parents else "at the top level"
+        if place not in places.setdefault(_folded(name), []):
+            places[_folded(name)].append(place)
+    return places
+
+
+@lru_cache(maxsize=1024)
 def _folded(key: str) -> str:
     return key.casefold().replace("_", "").replace("-", "").strip("“”‘’ \ufeff\u200b")
 

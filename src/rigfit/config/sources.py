@@ -42,9 +42,13 @@ def config_files(file: Path | None, directory: Path | None) -> list[Path]:
 def read_source(text: str, file: str, reading: Reading) -> Node:
     _count_source(len(text), file, reading)
     reading.lines[file] = text.split("\n")
-    root = read_document(_with_variables(text, file, reading), file, reading.spent)
+    root, ignored_line = read_document(_with_variables(text, file, reading), file, reading.spent)
     if root.value is not None and not isinstance(root.value, dict):
         raise root.error(f"a config is a mapping, and this is {root.kind}", "Start the file with `models:`.")
+    if ignored_line:
+        message = "Everything from here on is ignored, because the first YAML document has ended. Remove the `---` "
+        message += "above, or start the file's top-level keys in one column."
+        reading.warn("ignored-text", root._replace(line=ignored_line), message)
     return root
 
 
@@ -63,7 +67,7 @@ def _with_variables(text: str, file: str, reading: Reading) -> str:
     if len(uses) > limits.MAX_VALUES:
         cause = f"the config passes the limit of {limits.MAX_VALUES:,} uses of ${{env.NAME}}"
         raise ConfigError(cause, "Check that this is the right file.", file)
-    marked = read_document(_VARIABLE.sub("\ue000\\1\ue001", text), file, limits.Spent())
+    marked = read_document(_VARIABLE.sub("\ue000\\1\ue001", text), file, limits.Spent()).root
     escaped: dict[str, str] = {}
     for value, node in marked.texts():
         for name in _PLACEHOLDER.findall(value):

@@ -168,7 +168,7 @@ class Peer:
     proxy: str
     models: tuple[str, ...] = ()  # the literal names
     catalog: Catalog | None = None
-    api_key: str = ""
+    api_key: str = field(default="", repr=False)
     filters: Filters = Filters()
     timeouts: Timeouts = Timeouts(response_header=60)
 
