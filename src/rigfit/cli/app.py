@@ -25,6 +25,7 @@ COMMANDS = {
         "hardware": "What this machine has",
         "pull": "Download what a config needs",
         "engines": "List, install and remove engines",
+        "schema": "The config's JSON Schema, for editors",
     },
     "Operate": {
         "status": "What runs, what holds the memory, and who waits",

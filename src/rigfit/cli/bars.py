@@ -34,7 +34,7 @@ def bar(pool: PoolUse, width: int, ascii_only: bool = False) -> Text:
     """When the pool is too small, the bar shows all that is needed, and a mark shows where the pool ends."""
     sizes = _sizes(pool)
     over = pool.used_bytes > pool.capacity_bytes
-    cells = _cells(sizes, width - over)
+    cells = cells_of(sizes, width - over)
     text = Text()
     for part, count in zip(_PARTS, cells, strict=True):
         text.append((part.plain_sign if ascii_only else part.sign) * count, part.style)
@@ -53,7 +53,7 @@ def legend(pool: PoolUse, ascii_only: bool = False) -> list[Text]:
     ]
 
 
-def _cells(sizes: Sequence[int], width: int) -> list[int]:
+def cells_of(sizes: Sequence[int], width: int) -> list[int]:
     """Whatever takes any memory gets a cell; the widest part makes up the difference."""
     total = sum(sizes) or 1
     cells = [max(1, round(width * size / total)) if size > 0 else 0 for size in sizes]

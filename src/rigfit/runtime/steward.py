@@ -11,7 +11,7 @@ from rigfit.config import Entry, MemoryRouter
 from rigfit.errors import RigfitError
 from rigfit.memory import Claim, Launch
 from rigfit.planning import Plan
-from rigfit.progress import Report, Step
+from rigfit.progress import Step
 from rigfit.runtime import failures
 from rigfit.runtime.devices import Devices
 from rigfit.runtime.instance import EngineFailed, Instance
@@ -40,7 +40,6 @@ class Workshop:
     session: Callable[[], aiohttp.ClientSession]
     send: Callable[[events.Event], None]
     changed: Callable[[str], None]
-    report: Report
 
 
 class Steward:
@@ -162,7 +161,6 @@ class Steward:
         if self.step is None or self.step.title != step.title:
             self._shop.logs.info(f"<{self.model}> {step.title}")
         self.step = step
-        self._shop.report(step)
         self._shop.changed(self.model)
 
     async def _start(self, entry: Entry, plan: Plan | None, launch: Launch) -> None:

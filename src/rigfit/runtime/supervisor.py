@@ -15,7 +15,7 @@ from rigfit.config import Config, Entry
 from rigfit.hardware import Machine
 from rigfit.memory import Claim
 from rigfit.planning import Plan
-from rigfit.progress import Report, unreported
+from rigfit.progress import Report
 from rigfit.runtime.devices import Devices
 from rigfit.runtime.guests import Guest
 from rigfit.runtime.lease import Endpoint, Lease, Refusal
@@ -40,9 +40,8 @@ class Supervisor:
         host: str | None = None,
         hardware: Machine | None = None,
         echo: bool = True,
-        report: Report = unreported,
     ) -> None:
-        """`echo` prints the log to standard output. `report` sees downloads, conversions and installs."""
+        """`echo` prints the log to standard output."""
         self.host = host
         self.logs = LogBook(config, echo=echo)
         self._revisions = Revisions(config, host, hardware)
@@ -59,7 +58,6 @@ class Supervisor:
             lambda: self._session,
             self._send,
             self._changed,
-            report,
         )
         self._scheduler = Scheduler()
         self._stewards: dict[str, Steward] = {}
@@ -116,6 +114,10 @@ class Supervisor:
         self._configure()
         self._survey()
         self._preload(tuple(model for model in config.preload if model in changed or model not in was_preloaded))
+
+    async def prepare(self, model: str, report: Report) -> tuple[Plan, Machine]:
+        """Plan it and fetch what it lacks now, in plain sight. `acquire` would do so by itself."""
+        return await self._planner.prepare(self.config.models[model], report)
 
     def try_acquire(self, model: str) -> Lease | None:
         return self._lease(model) if not self._events and self._scheduler.admit_at_once(model) else None

@@ -12,7 +12,7 @@ import sys
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
-from rigfit.errors import RigfitError
+from rigfit.errors import RigfitError, UsageError
 from rigfit.runtime.jobs import Job, Result, Setting
 
 _LENGTH = struct.Struct("!I")
@@ -80,7 +80,7 @@ def work() -> None:
         try:
             job.run(setting, send)
         except RigfitError as failure:
-            send(RigfitError(failure.cause, failure.remedy))
+            send(UsageError(str(failure)) if isinstance(failure, UsageError) else RigfitError(str(failure)))
         except Exception as failure:
             send(RigfitError(f"Planning failed: {failure!r}.", "`rigfit check --debug` shows the traceback."))
         send(None)

@@ -1,0 +1,135 @@
+"""A conversation in the terminal with one model, which lives only as long as the conversation."""
+
+import asyncio
+import json
+import signal
+import sys
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any, Self
+
+import aiohttp
+
+from rigfit.cli.fit_view import show_brief
+from rigfit.cli.terminal import console, print_json, progress_bars
+from rigfit.config import Config
+from rigfit.errors import RigfitError
+from rigfit.hardware import Machine
+from rigfit.runtime import Supervisor
+
+_GOODBYES = ("/bye", "/exit", "/quit")
+
+
+class Chat:
+    def __init__(self, config: Config, model: str, hardware: Machine | None) -> None:
+        self._model = model
+        self._supervisor = Supervisor(config, hardware=hardware, echo=False)
+        self._runner = asyncio.Runner()
+        self._notes = console(stderr=True)
+
+    def __enter__(self) -> Self:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda *_: sys.exit(1))
+        try:
+            self._runner.run(self._launch())
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not leave the engine behind
+        with self._runner:
+            self._runner.run(self._supervisor.close())
+
+    def answer_once(self, prompt: str, temperature: float, *, as_json: bool) -> None:
+        answer = self._runner.run(self._answer([{"role": "user", "content": prompt}], temperature, show=not as_json))
+        if as_json:
+            print_json(answer)
+
+    def converse(self, temperature: float | None, *, interactive: bool) -> None:
+        """Each line is a message. At a terminal, Ctrl-C or an error ends only the answer."""
+        if interactive:
+            with suppress(ImportError):
+                import readline  # noqa: F401 - gives input() its line editing
+            self._notes.print("Type a message. /clear starts afresh; /bye or Ctrl-D ends.", style="dim")
+        messages: list[dict[str, str]] = []
+        while (line := _next_line(interactive)) is not None and line not in _GOODBYES:
+            if line == "/clear":
+                messages = []
+            elif line:
+                messages = self._take_turn(messages, line, temperature, interactive)
+
+    def _take_turn(
+        self, messages: list[dict[str, str]], line: str, temperature: float | None, interactive: bool
+    ) -> list[dict[str, str]]:
+        asked = [*messages, {"role": "user", "content": line}]
+        try:
+            answer = self._runner.run(self._answer(asked, temperature, show=True))
+        except (KeyboardInterrupt, RigfitError) as interruption:
+            if not interactive:
+                raise
+            self._notes.print(f"\n{interruption}".rstrip(), style="red")
+            return messages
+        return [*asked, {"role": "assistant", "content": answer["answer"]}]
+
+    async def _launch(self) -> None:
+        await self._supervisor.start(survey=False)
+        with progress_bars() as report:
+            plan, machine = await self._supervisor.prepare(self._model, report)
+        show_brief(plan, machine, self._notes)
+        if plan.fit and plan.fit.verdict == "no":
+            raise RigfitError(f"{self._model} does not fit, so nothing was launched.", "`rigfit plan` shows more.")
+        with self._notes.status(f"Loading {self._model}"):
+            (await self._supervisor.acquire(self._model)).release()
+        self._notes.print()
+
+    async def _answer(self, messages: list[dict[str, str]], temperature: float | None, *, show: bool) -> dict[str, Any]:
+        text, usage = "", None
+        async for chunk in self._chunks(messages, temperature):
+            usage = chunk.get("usage") or usage
+            for delta in (choice.get("delta") or {} for choice in chunk.get("choices") or ()):
+                text += delta.get("content") or ""
+                if show:
+                    thought = delta.get("reasoning_content") or delta.get("reasoning") or ""
+                    self._notes.print(thought, style="dim", end="", soft_wrap=True)
+                    print(delta.get("content") or "", end="", flush=True)
+        if show:
+            print()
+        return {"model": self._model, "answer": text, "usage": usage}
+
+    async def _chunks(self, messages: list[dict[str, str]], temperature: float | None) -> AsyncIterator[Any]:
+        lease = await self._supervisor.acquire(self._model)
+        name = lease.served_name or self._supervisor.config.models[self._model].use_model_name or self._model
+        body = {"model": name, "messages": messages, "stream": True, "stream_options": {"include_usage": True}}
+        body |= {} if temperature is None else {"temperature": temperature}
+        url = f"{lease.url}/v1/chat/completions"
+        try:
+            async with aiohttp.request("POST", url, json=body, timeout=aiohttp.ClientTimeout()) as response:
+                if response.status != 200:
+                    raise _engine_error(await response.text())
+                async for line in response.content:
+                    if line.startswith(b'data: {"error"'):
+                        raise _engine_error(line[6:].decode(errors="replace"))
+                    if line.startswith(b"data: {"):
+                        yield json.loads(line[6:])
+        except (aiohttp.ClientError, OSError) as failure:
+            cause = self._supervisor.model_status(self._model).last_error or failure
+            raise RigfitError(f"The engine stopped answering: {cause}") from failure
+        finally:
+            lease.release()
+
+
+def _next_line(interactive: bool) -> str | None:
+    try:
+        return input("\n> " if interactive else "").strip()
+    except EOFError:
+        return None
+
+
+def _engine_error(text: str) -> RigfitError:
+    with suppress(ValueError, KeyError, TypeError):
+        text = json.loads(text)["error"]["message"]
+    remedy = "Type /clear, or run again with a larger --context." if "context" in text else ""
+    return RigfitError(f"The engine refused: {text.strip()}", remedy)

@@ -1,0 +1,27 @@
+"""`rigfit load`."""
+
+import time
+from urllib.parse import quote
+
+from rigfit.cli.gateway_options import HERE, Where
+from rigfit.cli.terminal import console, print_json
+
+
+def command(model: str, /, *, where: Where = HERE, json: bool = False) -> int:
+    """Load a model now, evicting what a request for it would, and wait until it is ready.
+
+    Parameters
+    ----------
+    model
+        Its ID or an alias.
+    json
+        Print only JSON.
+    """
+    client, began = where.client(), time.monotonic()
+    with console(stderr=True).status(f"Loading {model}"):
+        reply = client.call("POST", f"/api/models/load/{quote(model)}", timeout_seconds=None)
+    if json:
+        print_json(reply)
+    else:
+        print(f"{reply['model']} is ready after {time.monotonic() - began:.1f} s.")
+    return 0

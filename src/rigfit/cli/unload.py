@@ -1,0 +1,25 @@
+"""`rigfit unload`."""
+
+from urllib.parse import quote
+
+from rigfit.cli.gateway_options import HERE, Where
+from rigfit.cli.terminal import print_json
+
+
+def command(model: str | None = None, /, *, where: Where = HERE, json: bool = False) -> int:
+    """Unload a model at once, without waiting for its requests.
+
+    Parameters
+    ----------
+    model
+        Its ID or an alias. Default: every model.
+    json
+        Print only JSON.
+    """
+    path = f"/api/models/unload/{quote(model)}" if model else "/api/models/unload"
+    where.client().call("POST", path, timeout_seconds=None)
+    if json:
+        print_json({"model": model, "state": "stopped"})
+    else:
+        print(f"{model or 'Every model'} is unloaded.")
+    return 0

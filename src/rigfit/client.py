@@ -1,0 +1,110 @@
+"""Finding a running gateway and calling it, for the commands that operate one."""
+
+import http.client
+import json
+import os
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rigfit.config import Config, load_config
+from rigfit.errors import RigfitError, UsageError
+from rigfit.store.gateways import RunningGateway, running_gateways
+
+DEFAULT_URL = "http://127.0.0.1:8080"
+
+_READ_BYTES = 65536
+
+
+class Unreachable(RigfitError):
+    """No gateway answered."""
+
+
+@dataclass(frozen=True, slots=True)
+class Client:
+    url: str
+    key: str | None = field(default=None, repr=False)
+
+    def call(self, method: str, path: str, body: Any = None, *, timeout_seconds: float | None = 10) -> Any:
+        """The reply, decoded if it is JSON."""
+        with self.open(method, path, body, timeout_seconds=timeout_seconds) as response:
+            data = response.read()
+            is_json = response.headers.get_content_type() == "application/json"
+        return json.loads(data) if is_json else data.decode(errors="replace")
+
+    def follow(self, path: str) -> Iterator[bytes]:
+        with self.open("GET", path, timeout_seconds=None) as response:
+            while data := response.read1(_READ_BYTES):
+                yield data
+
+    @contextmanager
+    def open(
+        self, method: str, path: str, body: Any = None, *, timeout_seconds: float | None = 10
+    ) -> Iterator[http.client.HTTPResponse]:
+        request = urllib.request.Request(self.url + path, method=method)
+        if body is not None:
+            request.data = json.dumps(body).encode()
+            request.add_header("Content-Type", "application/json")
+        if self.key:
+            request.add_unredirected_header("Authorization", f"Bearer {self.key}")
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # a web proxy must not see the key
+        try:
+            with opener.open(request, timeout=timeout_seconds) as response:
+                yield response
+        except urllib.error.HTTPError as refusal:
+            raise self._refused(refusal) from refusal
+        except (OSError, http.client.HTTPException, ValueError) as failure:
+            cause = f"No gateway answers at {self.url}: {getattr(failure, 'reason', failure)}."
+            raise Unreachable(cause, "Start one with `rigfit serve`, or give its address with --url.") from failure
+
+    def _refused(self, refusal: urllib.error.HTTPError) -> RigfitError:
+        with refusal:
+            text = refusal.read(_READ_BYTES).decode(errors="replace")
+        if refusal.code == 401:
+            return RigfitError(f"{self.url} wants an API key.", "Give --api-key or --config, or set RIGFIT_API_KEY.")
+        with suppress(ValueError, KeyError, TypeError):
+            return RigfitError(json.loads(text)["error"]["message"])
+        return RigfitError(
+            f"{self.url} answered {refusal.code} {refusal.reason}.", "Check that it is rigfit's address."
+        )
+
+
+def find_gateway(url: str | None, key: str | None, config_file: Path | None) -> Client:
+    """The address given, else RIGFIT_URL, else the gateway that runs on this machine, else the default address."""
+    config = load_config(config_file) if config_file else None
+    url = url or os.environ.get("RIGFIT_URL")
+    local = None if url else local_gateway(config_file)
+    if local:
+        url, config = local.url, config or _config_of(local)
+    key = key or os.environ.get("RIGFIT_API_KEY") or next(iter(config.api_keys if config else ()), None)
+    return Client(_with_scheme(url or DEFAULT_URL), key)
+
+
+def local_gateway(config_file: Path | None) -> RunningGateway | None:
+    gateways = running_gateways()
+    if config_file:
+        path = config_file.resolve()
+        gateways = [g for g in gateways if path in (Path(file).resolve() for file in g.config_files)] or gateways
+    if len(gateways) > 1:
+        addresses = ", ".join(gateway.url for gateway in gateways)
+        raise UsageError(f"Several gateways run here: {addresses}.", "Choose one with --url or --config.")
+    return gateways[0] if gateways else None
+
+
+def _config_of(gateway: RunningGateway) -> Config | None:
+    """For its key. This shell may lack the variables that the file needs."""
+    with suppress(RigfitError, IndexError):
+        return load_config(Path(gateway.config_files[0]))
+    return None
+
+
+def _with_scheme(url: str) -> str:
+    url = f"127.0.0.1{url}" if url.startswith(":") else url
+    url = url if "://" in url else f"http://{url}"
+    if not url.startswith(("http://", "https://")):
+        raise UsageError(f"{url} is not an HTTP address.", f"Write it like {DEFAULT_URL}.")
+    return url.rstrip("/").removesuffix("/v1")
