@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from rigfit.errors import UsageError
-from rigfit.hardware.fields import Fields, write_rate, write_size
+from rigfit.hardware.fields import LIMIT_BYTES, Fields, write_rate, write_size
 from rigfit.hardware.machine import Gpu, Machine, Vendor, pooled, ram_bandwidth
 from rigfit.hardware.phrase import EXAMPLES, read_phrase
 from rigfit.hardware.sizing import Sized, size_gpu
@@ -69,9 +69,12 @@ def _gpus(entry: Fields, ram_bytes: int | None, earlier: Sequence[Gpu]) -> list[
     name, memory_bytes = entry.text("name"), entry.size("memory")
     if not name and memory_bytes is None:
         raise entry.refusal("name", "a GPU needs a name or a memory size", "Write it like {name: RTX 3090}.")
-    sized = size_gpu(name or "GPU", memory_bytes, ram_bytes)
+    count = entry.whole("count", _LIMIT_GPUS) or 1
+    sized = size_gpu(name or "GPU", memory_bytes, ram_bytes, count)
     if sized.gpu.memory_bytes < MIB:
         raise entry.refusal("memory", "a GPU needs some memory", "Write it like 24GiB.")
+    if max(sized.gpu.memory_bytes, sized.ram_bytes or 0) > LIMIT_BYTES // _LIMIT_GPUS:
+        raise entry.refusal("memory", "that is more than any GPU has", "Check the unit.")
     vendor = entry.text("vendor")
     if vendor is not None and vendor.lower() not in get_args(Vendor):
         raise entry.refusal("vendor", f"{vendor!r} is not one of {', '.join(get_args(Vendor))}")
@@ -91,7 +94,6 @@ def _gpus(entry: Fields, ram_bytes: int | None, earlier: Sequence[Gpu]) -> list[
         "catalogued": entry.flag("catalogued"),
     }
     gpu = replace(sized.gpu, held_bytes=held_bytes, holders=holders, **_present(written))
-    count = entry.whole("count", _LIMIT_GPUS) or 1
     if count > 1 and gpu.integrated:
         raise entry.refusal("count", f"a machine has one {gpu.name}", "Describe each machine under `hosts:`.")
     first = entry.whole("index", _LIMIT_GPUS, lowest=0)

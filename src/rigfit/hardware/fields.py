@@ -8,7 +8,7 @@ from rigfit.errors import UsageError
 from rigfit.memory import GIB, MIB, parse_size
 
 _LIMIT_CHARACTERS = 200
-_LIMIT_BYTES = 1 << 50
+LIMIT_BYTES = 1 << 50
 _LIMIT_ITEMS = 256
 _RATE = re.compile(r"(\d{1,6}(?:\.\d{1,9})?) ?(?:([gt])b/s)?", re.IGNORECASE | re.ASCII)
 
@@ -78,7 +78,7 @@ class Fields:
             size_bytes = int(text) if in_bytes else parse_size(text)
         except ValueError as failure:
             raise self.refusal(key, str(failure)) from failure
-        if size_bytes > _LIMIT_BYTES:
+        if size_bytes > LIMIT_BYTES:
             raise self.refusal(key, f"{text} is more than any machine has", "Check the unit.")
         return size_bytes
 

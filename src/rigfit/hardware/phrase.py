@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from rigfit.errors import UsageError
+from rigfit.hardware.catalogue import variants_of
 from rigfit.hardware.names import SIZE, read_name
 from rigfit.memory import parse_size
 
@@ -11,14 +12,15 @@ EXAMPLES = "Write it like `RTX 3090`, `2x RTX 4090 + 64GiB RAM`, `M4 Max 64GB`, 
 
 _LIMIT_CHARACTERS = 1000
 _FLAGS = re.IGNORECASE | re.ASCII
-_SEPARATOR = re.compile(r"(?:(?<!\bai max)\+|[,;&]|\b(?:and|with|plus)\b)(?![^()]*\))", _FLAGS)
+_SEPARATOR = re.compile(r"(?:(?<!\bai max)\+|[,;&]|\b(?:and|with|plus)\b|\bw/)(?![^()]*\))", _FLAGS)
 _MODULES = r"(?:\b(?P<modules>\d{1,2}) ?x ?)?"
 _RAM_KIND = r"(?:(?:lp)?ddr\dx?(?:[- ](?P<rate>\d{4}))?(?: ram)?|(?:system |host )?d?ram|(?:system|host) memory)\b"
 _RAM_AFTER = re.compile(rf"{_MODULES}(?P<size>{SIZE}) ?(?:of )?{_RAM_KIND}", _FLAGS)
 _RAM_BEFORE = re.compile(rf"ram:? ?(?P<size>{SIZE})|(?P<bare>{SIZE})(?: (?:of )?(?:unified )?memory| unified)?", _FLAGS)
 _VRAM = re.compile(rf"{SIZE} ?(?:of )?vram", _FLAGS)
 _OPERATING_SYSTEM = re.compile(r"(?:ubuntu|debian|fedora|arch|nixos|linux|macos|windows|wsl)\b.*", _FLAGS)
-_NO_GPU = re.compile(r"cpu(?:[- ]only)?|no gpus?", _FLAGS)
+_PROCESSOR = re.compile(r"(?:amd |intel )?(?:ryzen [3579]|ryzen threadripper|threadripper|epyc|xeon|core)\b.*", _FLAGS)
+_NO_DEVICE = re.compile(r"cpu(?:[- ]only)?|no gpus?|nvlink", _FLAGS)
 _COUNT_WORDS = {"single": 1, "one": 1, "dual": 2, "two": 2, "triple": 3, "three": 3, "quad": 4, "four": 4}
 _COUNT_BEFORE = re.compile(
     rf"(?P<count>\d{{1,3}}|{'|'.join(_COUNT_WORDS)})(?: ?x ?| (?![mgt]i?b?\b))(?P<name>.+)", _FLAGS
@@ -42,6 +44,7 @@ def read_phrase(phrase: str) -> dict[str, Any]:
 
 def _tidied(phrase: str) -> str:
     text = " ".join(re.sub(r"[×*]", "x", phrase).split()).strip("\"'“”‘’\ufeff")
+    text = re.sub(r"(?<=b)(?=v?ram\b)", " ", text, flags=_FLAGS)
     return re.sub(r"\b(\d{1,3}) ?x(?=\d)", r"\1x ", text, flags=_FLAGS)
 
 
@@ -51,13 +54,23 @@ def _add(description: dict[str, Any], part: str) -> None:
         _set_ram(description, parse_size(match["size"] or match["bare"]))
     elif _OPERATING_SYSTEM.fullmatch(part):
         description["os"] = part
+    elif _PROCESSOR.fullmatch(part):
+        description["cpu"] = part
+    elif gpus and _same_chip(gpus[-1]["name"], part):
+        gpus[-1]["name"] += f" ({part})"
     elif _VRAM.fullmatch(part) and gpus and read_name(gpus[-1]["name"]).size_bytes is None:
         gpus[-1]["name"] += f" {part}"
     elif match := _COUNT_BEFORE.fullmatch(part) or _COUNT_AFTER.fullmatch(part):
         count = match["count"].lower()
         gpus.append({"name": match["name"].strip(), "count": _COUNT_WORDS.get(count) or int(count)})
-    elif not _NO_GPU.fullmatch(part):
+    elif not _NO_DEVICE.fullmatch(part):
         gpus.append({"name": part})
+
+
+def _same_chip(first: str, second: str) -> bool:
+    """`Ryzen AI Max+ 395 with Radeon 8060S` names one GPU twice."""
+    variants = variants_of(first)
+    return bool(variants) and variants[0].unified and variants == variants_of(second)
 
 
 def _set_ram(description: dict[str, Any], total_bytes: int, megatransfers_per_s: str | None = None) -> None:

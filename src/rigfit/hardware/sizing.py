@@ -27,7 +27,7 @@ class Sized:
     assumptions: tuple[str, ...] = ()
 
 
-def size_gpu(text: str, memory_bytes: int | None, ram_bytes: int | None) -> Sized:
+def size_gpu(text: str, memory_bytes: int | None, ram_bytes: int | None, count: int) -> Sized:
     """`memory_bytes` is exact. A size in the name is a label, from which the driver's reserve comes off."""
     name = read_name(text)
     variants = variants_of(text)
@@ -36,29 +36,36 @@ def size_gpu(text: str, memory_bytes: int | None, ram_bytes: int | None) -> Size
     if memory_bytes is not None:
         return Sized(identify(text, name.vendor, memory_bytes))
     if variants:
-        return _card(variants, name.size_bytes)
+        return _card(variants, name.size_bytes, count)
     if name.size_bytes is None:
         nearest = nearest_names(text)
         hint = f"The nearest names are {', '.join(nearest)}. " if nearest else ""
         raise UsageError(
             f"The catalogue has no device {text!r}.", f"{hint}For another device add its size, as in `{text} 24GB`."
         )
+    if not name.key:  # nothing but a size, as in "4x 24GB"
+        text = f"{format_size(name.size_bytes)} GPU"
     gpu = identify(text, name.vendor, visible_bytes(name.size_bytes, name.vendor))
-    assumption = f"{text!r} is not in the catalogue: assumed that programs see {format_size(gpu.memory_bytes)} of it."
+    assumption = f"{text} is not in the catalogue: assumed that programs see {format_size(gpu.memory_bytes)} of it."
     return Sized(gpu, assumptions=(assumption,))
 
 
-def _card(variants: tuple[Device, ...], label_bytes: int | None) -> Sized:
+def _card(variants: tuple[Device, ...], label_bytes: int | None, count: int) -> Sized:
     device = variants[0] if label_bytes is None else nearest_in_size(variants, label_bytes)
     sold_bytes = device.label_bytes or 0
     sold_with = " or ".join(f"{(variant.label_bytes or 0) // GIB} GB" for variant in variants)
     if label_bytes is None or abs(label_bytes - sold_bytes) <= _LABEL_TOLERANCE * sold_bytes:
         gpu = device.as_gpu(device.seen_bytes or visible_bytes(sold_bytes, device.vendor))
         others = [variant for variant in variants[1:] if not variant.modified]
+        if device.modified:
+            return Sized(gpu, assumptions=(f"Assumed that each {device.name} was modified to {sold_bytes // GIB} GB.",))
         if label_bytes is not None or not others:
             return Sized(gpu)
         other = f"{device.name} {(others[0].label_bytes or 0) // GIB}GB"
         return Sized(gpu, assumptions=(f"Assumed the {sold_bytes // GIB} GB {device.name}; `{other}` is the other.",))
+    if count > 1 and any(label_bytes == count * (variant.label_bytes or 0) for variant in variants):
+        assumption = f"Assumed that {format_size(label_bytes)} is the total of the {count} {device.name} cards."
+        return replace(_card(variants, label_bytes // count, 1), assumptions=(assumption,))
     mismatch = f"The {device.name} is known with {sold_with}, not {format_size(label_bytes)}"
     if label_bytes > 2 * sold_bytes:  # replacing a card's chips at most doubles its memory
         raise UsageError(f"{mismatch}.", f"If that is the RAM, write `{device.name} + {label_bytes // GIB}GiB RAM`.")

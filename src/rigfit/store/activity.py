@@ -5,6 +5,7 @@ import math
 import sqlite3
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any, NamedTuple
 
 from rigfit.store.activity_query import ActivityQuery
@@ -14,21 +15,22 @@ from rigfit.store.histogram import histogram
 
 KEPT_ROWS = 100_000
 
+_HISTOGRAM_SPEEDS = 5000
 _LAST_SECOND = 253_402_300_799  # of the year 9999
 _TOKEN_FIELDS = (
     *("input_tokens", "output_tokens", "cache_tokens", "draft_tokens", "draft_acc_tokens"),
     *("prompt_per_second", "tokens_per_second"),
 )
 # Clients and engines choose the texts, so their length is bounded here.
-_INSERT = (
-    "INSERT INTO rigfit_activity VALUES"
-    " (NULL, ?, substr(?, 1, 512), substr(?, 1, 512), ?, substr(?, 1, 256),"
+_VALUES = (
+    "(NULL, ?, substr(?, 1, 512), substr(?, 1, 512), ?, substr(?, 1, 256),"
     " ?, ?, ?, ?, ?, ?, ?, ?, substr(?, 1, 2048), ?)"
 )
+_ROWS_PER_STATEMENT = (64, 16, 4, 1)
 
 
 class ActivityRow(NamedTuple):
-    """A tuple in the table's order, so that SQLite reads it as it is. A count or speed of 0 or less is "not known"."""
+    """A tuple in the table's order, cheap to make and to write. A count or speed of 0 or less is "not known"."""
 
     at: float  # seconds since the epoch
     model: str
@@ -53,15 +55,15 @@ class Activity:
 
     def add(self, rows: Sequence[ActivityRow], keep: int = KEPT_ROWS) -> range:
         """Write the rows in one transaction, and drop all but the newest `keep`. Gives their IDs, or none if lost."""
-        plain = [row if row.metadata is None else (*row[:-1], _metadata_text(row.metadata)) for row in rows]
+        plain = [(*row[:-1], json.dumps(dict(row.metadata), default=str) if row.metadata else "") for row in rows]
 
         def insert(db: sqlite3.Connection) -> range:
             first = db.execute("SELECT coalesce(max(id), 0) + 1 FROM rigfit_activity").fetchone()[0]
             try:
-                db.executemany(_INSERT, plain)
+                _insert(db, plain)
             except (OverflowError, UnicodeError, sqlite3.ProgrammingError):  # rare, so not looked for beforehand
                 db.execute("DELETE FROM rigfit_activity WHERE id >= ?", (first,))
-                db.executemany(_INSERT, [[_storable(value) for value in row] for row in plain])
+                _insert(db, [[_storable(value) for value in row] for row in plain])
             # The newest row always stays, or SQLite would give out its ID again.
             oldest = first + len(plain) - max(keep, 1)
             db.execute("DELETE FROM rigfit_activity WHERE id < ?", (oldest,))
@@ -94,13 +96,14 @@ class Activity:
         }
 
     def stats(self, model: str | None = None) -> dict[str, Any]:
-        """The reply of /api/metrics/stats, over the rows that are kept."""
+        """The reply of /api/metrics/stats, over the rows that are kept. The histograms show the newest speeds."""
         condition, values = ActivityQuery(models=(model,) if model else ()).condition()
 
         def select(db: sqlite3.Connection) -> tuple[Sequence[float], ...]:
             def speeds(column: str) -> list[float]:
                 query = f"SELECT {column} FROM rigfit_activity WHERE {condition} AND {_known(column)} NOTNULL"
-                return sorted(speed for (speed,) in db.execute(query, values))
+                newest = db.execute(f"{query} ORDER BY id DESC LIMIT {_HISTOGRAM_SPEEDS}", values)
+                return sorted(speed for (speed,) in newest)
 
             totals = db.execute(f"SELECT count(*), {_TOKEN_TOTALS} FROM rigfit_activity WHERE {condition}", values)
             return totals.fetchone(), speeds("prompt_per_second"), speeds("tokens_per_second")
@@ -139,13 +142,17 @@ def _known(column: str) -> str:
 _TOKEN_TOTALS = ", ".join(f"CAST(total({_known(column)}) AS INTEGER)" for column in _TOKEN_FIELDS[:3])
 
 
-def _metadata_text(metadata: Mapping[str, Any]) -> str | None:
-    return json.dumps(dict(metadata), default=str) if metadata else None
+def _insert(db: sqlite3.Connection, rows: Sequence[Sequence[object]]) -> None:
+    """Many rows to a statement: `executemany` would hand over the GIL for each row, and wait to get it back."""
+    done = 0
+    for count in _ROWS_PER_STATEMENT:
+        while len(rows) - done >= count:
+            statement = f"INSERT INTO rigfit_activity VALUES {', '.join([_VALUES] * count)}"
+            db.execute(statement, list(chain.from_iterable(rows[done : done + count])))
+            done += count
 
 
-def _storable(value: object) -> str | float | None:
-    if value is None:
-        return None
+def _storable(value: object) -> str | float:
     return storable_text(value) if isinstance(value, str) else storable_number(value)
 
 

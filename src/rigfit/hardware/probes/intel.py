@@ -14,7 +14,7 @@ from rigfit.memory import GIB
 
 _PCI_VENDOR = 0x8086
 _INTEGRATED_ADDRESS = "0000:00:02.0"
-_CARDS = {  # from the PCI ID Repository
+_CARDS = {  # by PCI device ID
     **{0x56A0: "Arc A770", 0x56A1: "Arc A750", 0x56A5: "Arc A380"},
     **{0xE20B: "Arc B580", 0xE20C: "Arc B570", 0xE211: "Arc Pro B60", 0xE212: "Arc Pro B50"},
 }
