@@ -25,7 +25,7 @@ def test_every_row_has_the_figures_that_planning_needs():
 
 def test_the_estimate_is_near_what_consumer_cards_report():
     for device in catalogue():
-        if device.seen_bytes and device.name.startswith(("RTX", "Radeon RX")) and "PRO" not in device.name:
+        if device.seen_bytes and device.name.startswith(("RTX", "Radeon RX")):
             assert visible_bytes(device.label_bytes, device.vendor) == pytest.approx(device.seen_bytes, abs=130 * MIB)
 
 

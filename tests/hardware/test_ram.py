@@ -8,6 +8,7 @@ import pytest
 
 from rigfit.hardware import hardware_snapshot, probe, process_use, sample_host
 from rigfit.hardware.probes import ram
+from rigfit.hardware.telemetry import CpuMeter
 from rigfit.memory import GIB, MIB
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -93,6 +94,13 @@ def test_real_processes_count_mapped_weights_and_shared_pages_once(tmp_path, mod
     with engine(tmp_path, mode) as pids:
         assert 96 * MIB <= process_use(pids)["ram"] <= 112 * MIB
     assert process_use(pids) == {"ram": 0}
+
+
+def test_cpu_use_is_measured_between_samples():
+    meter = CpuMeter()
+    assert meter.percent_per_core([{"user": 10, "idle": 90}]) == [10]
+    assert meter.percent_per_core([{"user": 13, "guest": 3, "idle": 90, "iowait": 1}]) == [75]
+    assert meter.percent_per_core([{"user": 13, "guest": 3, "idle": 90, "iowait": 1}]) == [0]
 
 
 def test_this_machine_can_be_probed_and_sampled():

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from rigfit.cli.terminal import console, print_json
+from rigfit.cli.terminal import print_json
 from rigfit.hardware import Machine, as_description, probe
 from rigfit.memory import format_size
 
@@ -30,7 +30,7 @@ def command(*, hardware: str | None = None, as_json: Annotated[bool, Parameter(n
         print("\n".join(_summary(machine)))
         _print_yaml(as_description(machine))
     for assumption in machine.assumptions:
-        console(stderr=True).print(f"note: {assumption}")
+        print(f"note: {assumption}", file=sys.stderr)
     return 0
 
 

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
@@ -18,14 +19,37 @@ _DRIVERS = {"nvidia": "nvidia", "amd": "amdgpu"}
 _ARCHITECTURES = {"aarch64": "arm64", "amd64": "x86_64"}
 
 
+class CpuMeter:
+    """psutil's own meter is kept per thread, so it reads 0 whenever a pool hands the sampling to a new one."""
+
+    def __init__(self) -> None:
+        self._previous: dict[int, tuple[float, float]] = {}
+
+    def percent_per_core(self, times: Sequence[Mapping[str, float]]) -> list[float]:
+        """Since the previous call, or at first since boot."""
+        percents = []
+        for core, seconds in enumerate(times):
+            # Linux counts a guest's time in `user` as well.
+            total = sum(value for state, value in seconds.items() if not state.startswith("guest"))
+            busy = total - seconds["idle"] - seconds.get("iowait", 0)
+            total_before, busy_before = self._previous.get(core, (0, 0))
+            share = (busy - busy_before) / (total - total_before) if total > total_before else 0
+            percents.append(round(100.0 * min(max(share, 0), 1), 1))
+            self._previous[core] = total, busy
+        return percents
+
+
+_CPU_METER = CpuMeter()
+
+
 def sample_host() -> dict[str, Any]:
-    """One item of `sys_stats`. CPU use is measured since the same thread's previous call."""
+    """One item of `sys_stats`. CPU use is measured since the previous call."""
     import psutil
 
     memory, swap = psutil.virtual_memory(), psutil.swap_memory()
     return {
         "timestamp": _now(),
-        "cpu_util_per_core": psutil.cpu_percent(percpu=True),
+        "cpu_util_per_core": _CPU_METER.percent_per_core([core._asdict() for core in psutil.cpu_times(percpu=True)]),
         "mem_total_mb": memory.total // MIB,
         "mem_used_mb": (memory.total - memory.available) // MIB,
         "mem_free_mb": memory.free // MIB,
