@@ -320,3 +320,11 @@ def test_a_shape_that_cannot_be_read_is_refused(read, own, cause):
 def test_config_json_is_read_as_editors_save_it_and_may_be_named_itself(tmp_path, encoding):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["tiny"]), encoding=encoding)
     assert read_checkpoint(str(tmp_path / "config.json")).path == str(tmp_path)
+
+
+def test_per_layer_overrides_say_the_same_as_global_heads(read):
+    overrides = {f"{index:02}": {"head_dim": 512, "num_key_value_heads": 2} for index in range(5, 30, 6)}
+    saved_anew = read(
+        "gemma-4-26b-a4b", global_head_dim=None, num_global_key_value_heads=None, per_layer_config=overrides
+    )
+    assert (saved_anew.shape, saved_anew.weights) == (read("gemma-4-26b-a4b").shape, read("gemma-4-26b-a4b").weights)

@@ -46,6 +46,19 @@ def layer_kinds(model: Fields, count: int) -> list[Kind]:
     return _window_kinds(model, count)
 
 
+def build_layers(model: Fields, kinds: list[Kind]) -> list[Layer]:
+    """transformers 5.19 saves Gemma 4's larger heads as overrides, keyed by the layer's zero-padded number."""
+    overrides = model.section("per_layer_config")
+    own = {key.lstrip("0") or "0": overrides.section(key) for key in overrides.values}
+    if own:
+        model = Fields({**model.values, "global_head_dim": None}, model.origin)
+    usual = {kind: build_layer(model, kind) for kind in dict.fromkeys(kinds)}
+    return [
+        build_layer(own[str(index)].over(model.values), kind) if str(index) in own else usual[kind]
+        for index, kind in enumerate(kinds)
+    ]
+
+
 def build_layer(model: Fields, kind: Kind) -> Layer:
     attends = kind in ("full", "sliding", "chunked", "parallel")
     return Layer(
@@ -68,7 +81,7 @@ def _attending_layers(model: Fields, count: int) -> set[int] | None:
         return {index for index, flag in enumerate(flags) if flag}
     if model.has("attn_layer_indices", "full_attn_idxs"):
         return set(model.counts("attn_layer_indices", "full_attn_idxs"))
-    return set() if model.has("state_size") else None
+    return set() if model.has("state_size", "mamba_d_state") else None
 
 
 def _window_kinds(model: Fields, count: int) -> list[Kind]:
@@ -110,7 +123,7 @@ def _attention(model: Fields, kind: Kind) -> Attention | LatentAttention:
 
 
 def _state(model: Fields) -> Recurrent:
-    if model.has("linear_attn_config", "short_conv_kernel_size"):
+    if model.has("linear_attn_config", "short_conv_kernel_size", "linear_head_dim"):
         return _kda(model)
     declared = model.text("mamba_ssm_dtype", "mamba_ssm_cache_dtype")
     return replace(_state_sizes(model), state_element_bytes=4 if declared == "float32" else 2)
@@ -119,8 +132,9 @@ def _state(model: Fields) -> Recurrent:
 def _kda(model: Fields) -> Recurrent:
     """Kimi's delta attention keeps its state in 32 bits whatever the model's type."""
     own = model.section("linear_attn_config").over(model.values)
-    heads, size = own.required("num_heads", *HEADS), own.required("head_dim")
-    return Recurrent("kda", own.count("short_conv_kernel_size") or 4, heads, size, heads, size, 4)
+    heads, size = own.required("linear_num_heads", "num_heads", *HEADS), own.required("linear_head_dim", "head_dim")
+    kernel = own.count("short_conv_kernel_size", "linear_conv_kernel_dim") or 4
+    return Recurrent("kda", kernel, heads, size, heads, size, 4)
 
 
 def _state_sizes(model: Fields) -> Recurrent:

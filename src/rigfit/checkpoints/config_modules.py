@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from rigfit.checkpoints.checkpoint import Attention, DraftRole, Experts, LatentAttention, Layer, Recurrent, Shape
 from rigfit.checkpoints.config_families import TWO_MATRIX_FEED_FORWARD, family_of
-from rigfit.checkpoints.config_layers import Kind, build_layer, layer_kinds
+from rigfit.checkpoints.config_layers import Kind, build_layers, layer_kinds
 from rigfit.checkpoints.fields import Fields
 
 Part = Literal["embedding", "head", "experts", "vision", "mtp", "other"]
@@ -23,11 +23,10 @@ def list_modules(config: Fields, model: Fields, shape: Shape, draft: DraftRole |
     kinds = layer_kinds(model, len(shape.layers))
     # Nemotron-H's blocks are a mixer or a feed-forward network, never both.
     one_thing_each = "mlp" in kinds or "moe" in kinds
-    built = {kind: build_layer(model, kind) for kind in dict.fromkeys(kinds)}
-    for index, kind in enumerate(kinds):
+    for index, (kind, layer) in enumerate(zip(kinds, build_layers(model, kinds), strict=True)):
         feeds = kind in ("mlp", "moe") or not one_thing_each
         sparse = kind == "moe" if one_thing_each else _is_sparse(model, index)
-        block = [*_mixers(model, shape, built[kind], kind), *(_feed_forward(model, shape, sparse) if feeds else ())]
+        block = [*_mixers(model, shape, layer, kind), *(_feed_forward(model, shape, sparse) if feeds else ())]
         modules += [module._replace(name=f"model.layers.{index}.{module.name}") for module in block]
     for index, layer in enumerate(shape.mtp_layers):
         block = [*_mixers(model, shape, layer, "full"), *_feed_forward(model, shape, sparse=True)]
@@ -70,7 +69,8 @@ def _towers(config: Fields, text_width: int) -> Iterator[Module]:
         merged = width * tower.count("spatial_merge_size", default=1) ** 2
         patch = 3 * tower.count("temporal_patch_size", default=1) * tower.count("patch_size") ** 2
         parameters = blocks * (4 * width * width + (3 if gated else 2) * width * inner + 9 * width + inner)
-        parameters += (patch + tower.count("num_position_embeddings")) * width + merged * (merged + text_width)
+        parameters += (patch + tower.count("num_position_embeddings")) * width
+        parameters += (1 + len(tower.counts("deepstack_visual_indexes"))) * merged * (merged + text_width)
         yield Module(key, parameters, "vision", linear=False)
 
 
@@ -133,6 +133,8 @@ def _recurrent(model: Fields, hidden: int, state: Recurrent) -> Iterator[Module]
 
 
 def _is_sparse(model: Fields, index: int) -> bool:
+    if listed := model.texts("mlp_layer_types")[index : index + 1]:
+        return listed != ["dense"]
     if period := model.count("expert_layer_period"):
         return index % period == model.count("expert_layer_offset")
     if index < model.count("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index"):

@@ -2,11 +2,26 @@
 
 from rigfit.checkpoints.checkpoint import DraftRole, Experts, Layer, Shape
 from rigfit.checkpoints.config_families import ENCODERS, KNOWN_FAMILIES, family_of
-from rigfit.checkpoints.config_layers import HEADS, HIDDEN_SIZE, LAYER_NAMES, build_layer, layer_kinds, listed_layers
+from rigfit.checkpoints.config_layers import (
+    HEADS,
+    HIDDEN_SIZE,
+    LAYER_NAMES,
+    build_layer,
+    build_layers,
+    layer_kinds,
+    listed_layers,
+)
 from rigfit.checkpoints.fields import MAX_LAYERS, Fields
 
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-_CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length", "n_ctx")
+_CONTEXT = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_sequence_length",
+    "model_max_length",
+)
 _MTP_LAYERS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules")
 _ASSUMED_CONTEXT = 2048  # what vLLM assumes too (config/model.py)
 
@@ -67,10 +82,9 @@ def shape_doubts(model: Fields) -> list[str]:
 
 
 def _layers(model: Fields, count: int) -> tuple[Layer, ...]:
-    kinds = layer_kinds(model, count)
-    built = {kind: build_layer(model, kind) for kind in dict.fromkeys(kinds)}
+    layers = build_layers(model, layer_kinds(model, count))
     owners = count - model.count("num_kv_shared_layers")
-    return tuple(built[kind] if index < owners else Layer() for index, kind in enumerate(kinds))
+    return tuple(layer if index < owners else Layer() for index, layer in enumerate(layers))
 
 
 def _context_limit(model: Fields) -> int:

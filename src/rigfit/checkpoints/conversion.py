@@ -7,7 +7,6 @@ from pathlib import Path
 
 from rigfit.checkpoints.checkpoint import Checkpoint
 from rigfit.checkpoints.conversion_plan import converted_metadata, converted_tensors, require_convertible
-from rigfit.checkpoints.conversion_vocabulary import vocabulary_metadata
 from rigfit.checkpoints.downloading import download
 from rigfit.checkpoints.fields import Fields
 from rigfit.checkpoints.folder import LocalFolder
@@ -55,6 +54,7 @@ def convert(checkpoint: Checkpoint, report: Report) -> Checkpoint:
 
 
 def write_converted(checkpoint: Checkpoint, target: Path, report: Report) -> None:
+    from rigfit.checkpoints.conversion_vocabulary import vocabulary_metadata
     from rigfit.checkpoints.conversion_writer import write_gguf
 
     assert checkpoint.path is not None, "download it first"

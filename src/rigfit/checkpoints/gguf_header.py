@@ -26,7 +26,7 @@ _LARGEST_READ_BYTES = 4 * MIB
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _RUN_STRINGS = 256
-_SHORT_STRING_BYTES = 64
+_SHORT_STRING_BYTES = 256
 
 
 class _Placed(NamedTuple):
@@ -136,8 +136,8 @@ def _sized(file: Ranges, table: list[_Placed], data_start: int) -> tuple[Tensor,
 def _run_of_short_strings() -> re.Pattern[bytes]:
     """Matches a run of length-prefixed strings, which moves the loop over half a million of them out of Python."""
     by_likelihood = [*range(4, 12), 3, 2, 1, *range(12, _SHORT_STRING_BYTES), 0]
-    one = b"|".join(b"\\x%02x.{%d}+" % (length, length + 7) for length in by_likelihood)
-    return re.compile(rb"(?:(?=.\0\0\0\0\0\0\0)(?:%s)){%d}+" % (one, _RUN_STRINGS), re.DOTALL)
+    one = b"|".join(re.escape(struct.pack("<Q", length)) + b".{%d}+" % length for length in by_likelihood)
+    return re.compile(b"(?:%s){%d}+" % (one, _RUN_STRINGS), re.DOTALL)
 
 
 class _Cursor:

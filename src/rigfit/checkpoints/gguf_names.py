@@ -16,7 +16,7 @@ _QUANT = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,3})*|B?FP?16|FP?32|MXFP4(?:_MOE)?|NVFP4)(?![a-z0-9])",
     re.IGNORECASE,
 )
-_COMPANION = re.compile(r"mmproj|^imatrix|[.\-_]imatrix\.gguf$|^(?:mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
+_COMPANION = re.compile(r"^imatrix|\.imatrix\.gguf$|^(?:mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
 
 # Q4_K_M is what llama.cpp's own -hf takes. After it come its neighbours, then larger types, then smaller ones.
 _PREFERRED = ("Q4_K_M", "Q4_K", "IQ4", "MXFP4", "Q4", "Q5_K_M", "Q5", "Q6", "Q8", "BF16", "F16", "Q3", "IQ3")
@@ -30,9 +30,13 @@ def shards_of(name: str) -> list[str]:
     return [f"{before}-{number:05}-of-{match[2]}{after}" for number in range(1, int(match[2]) + 1)]
 
 
+def is_projector(name: str) -> bool:
+    return "mmproj" in name.lower() and name.lower().endswith(".gguf")
+
+
 def models_in(folder: Folder) -> dict[str, str]:
     """The first file of each model, by the shortest tag that tells it from the others."""
-    ggufs = [name for name in _ggufs(folder) if "mmproj" not in name.lower()]
+    ggufs = [name for name in _ggufs(folder) if not is_projector(name)]
     models = [name for name in ggufs if not _COMPANION.search(PurePosixPath(name).name)] or ggufs
     firsts = sorted({_SHARD.sub(r"-00001-of-\2", name) for name in models})
     quants = [_quant_in(name) for name in firsts]
@@ -64,7 +68,7 @@ def choose_projector(folder: Folder, model: str, *, one_family: bool) -> str | N
     candidates = [
         name
         for name in _ggufs(folder)
-        if "mmproj" in name.lower() and (_family(name) == family or (alone and (one_family or not _family(name))))
+        if is_projector(name) and (_family(name) == family or (alone and (one_family or not _family(name))))
     ]
     return min(candidates, key=lambda name: (_quant_in(name) != "F16", _quant_in(name) != "BF16", name), default=None)
 

@@ -90,7 +90,8 @@ def _get(
     repository: Repository, path: str, headers: dict[str, str], patience_seconds: float
 ) -> Iterator["httpx2.Response"]:
     import httpx2
-    from huggingface_hub.utils import build_hf_headers, get_session
+    from huggingface_hub import get_session
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     headers = build_hf_headers(library_name="rigfit", library_version=__version__) | headers
     timeout = httpx2.Timeout(patience_seconds, connect=CONNECT_SECONDS)

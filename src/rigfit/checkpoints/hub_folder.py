@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -62,6 +61,8 @@ class HubFolder(Folder):
         return Ranges(f"{self.label}/{name}", self.files[name].size_bytes, partial(self._read, name))
 
     def headers(self, names: Sequence[str]) -> list[Header]:
+        from concurrent.futures import ThreadPoolExecutor
+
         pool = ThreadPoolExecutor(_PARALLEL_READS)
         try:
             return list(pool.map(self._header, names))
@@ -116,7 +117,8 @@ def _fetch_listing(repository: Repository) -> Listing:
     except msgspec.ValidationError as failure:
         cause = f"The hub's description of {repository.name} is not understood: {failure}."
         raise MissingModel(cause, "Check HF_ENDPOINT.") from failure
-    files, complete = {}, True
+    files: dict[str, File] = {}
+    complete = True
     for item in description.tree:
         if item.type != "file" or "\0" in item.path or {"", ".", ".."} & set(item.path.split("/")):
             continue

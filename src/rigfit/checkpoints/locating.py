@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rigfit.checkpoints.failures import MissingModel, UnreadableModel
 from rigfit.checkpoints.folder import MAX_TABLE_BYTES, Folder, LocalFolder
-from rigfit.checkpoints.gguf_names import choose_model, choose_projector, models_in, shards_of
+from rigfit.checkpoints.gguf_names import choose_model, choose_projector, is_projector, models_in, shards_of
 from rigfit.checkpoints.hub_cache import Repository, parse_hub_reference
 from rigfit.checkpoints.hub_client import HubUnreachable, forced_offline
 from rigfit.checkpoints.hub_folder import HubFolder, remembered_listing
@@ -83,7 +83,7 @@ def cached_location(repository: Repository, tag: str | None) -> Location | None:
             location = _within(folder, tag, one_family=True, exact=True)
             folder.require(location.needed_files())
             if location.gguf is not None:
-                if location.projector or not any("mmproj" in name.lower() for name in listed):
+                if location.projector or not any(map(is_projector, listed)):
                     return location
             elif weights_in(folder) and (
                 _TOKENIZERS & folder.files.keys() or (listed and _TOKENIZERS.isdisjoint(listed))

@@ -41,7 +41,8 @@ def read_safetensors_checkpoint(reference: str, folder: Folder) -> Checkpoint:
     shape = _with_stored_mtp(config_shape(model), model, names)
 
     rules = read_rules(_quantization_settings(folder, config, model))
-    modules = [(module, rules and rules.scheme_for(module)) for module in list_modules(config, model, shape, draft)]
+    listed = list_modules(config, model, shape, draft)
+    modules = [(module, rules.scheme_for(module) if rules else None) for module in listed]
     plain = _plain_format(model, tensors)
     weights = estimated_weights(modules, 32 if plain == "f32" else 16, _indexed_size(index))
     if tensors:
@@ -62,7 +63,7 @@ def read_safetensors_checkpoint(reference: str, folder: Folder) -> Checkpoint:
         path=folder.path(),
         tensors=tensors,
         settings=config.values,
-        chat_template=chat_template(folder),
+        chat_template=_chat_template(folder),
         draft=draft,
         doubts=tuple(doubts),
     )
@@ -77,23 +78,22 @@ def weight_files(folder: Folder) -> list[str]:
     if not present or present == ["model.safetensors"]:
         return present
     numbered = [match for name in present if (match := _SHARD.fullmatch(name))]
-    # An index can run to megabytes. A whole numbered set with nothing beside it needs none.
-    if (
-        len(numbered) == len(present)
-        and {(match[1], int(match[3])) for match in numbered} == {(numbered[0][1], len(present))}
-        and int(numbered[0][2]) == 1
-    ):
-        return present
+    by_name = _numbered_set(numbered[0][1], numbered[0][3]) if numbered else []
+    if present == by_name:
+        return present  # a whole set with nothing beside it needs no index, which can run to megabytes
     mapped = Fields(folder.document(INDEX, MAX_TABLE_BYTES), INDEX).section("weight_map").values
     listed = sorted({name for name in mapped.values() if isinstance(name, str)})
-    if not listed and numbered and int(numbered[0][2]):
-        stem, total = numbered[0][1], numbered[0][3]
-        listed = [f"{stem}-{number:05}-of-{total}.safetensors" for number in range(1, int(total) + 1)]
+    if set(listed).isdisjoint(present):
+        listed = by_name  # quantizers copy the original's index beside shards of their own
     folder.require(listed)
     return listed or present
 
 
-def chat_template(folder: Folder) -> str | None:
+def _numbered_set(stem: str, total: str) -> list[str]:
+    return [f"{stem}-{number:05}-of-{total}.safetensors" for number in range(1, int(total) + 1)]
+
+
+def _chat_template(folder: Folder) -> str | None:
     """Only a hint for choosing parsers, so a damaged tokenizer does not stop a plan."""
     with suppress(UnreadableModel):
         if "chat_template.jinja" in folder.files:

@@ -35,15 +35,15 @@ def locate_tensors(file: Ranges) -> list[tuple[Tensor, int]]:
         raise file.damaged(f"its header is not a safetensors table ({failure!s:.120})") from failure
     table.pop("__metadata__", None)
     data_start = 8 + len(text)
-    located, end_of_data = [], 0
+    located = []
     for name, entry in table.items():
         if entry is None or not entry.dtype or entry.data_offsets[0] > entry.data_offsets[1]:
             raise file.damaged(f"the tensor {name!r:.80} has no type or no place in the file")
         start, end = entry.data_offsets
         located.append((Tensor(name, end - start, entry.dtype, entry.shape), data_start + start))
-        end_of_data = max(end_of_data, end)
-    if data_start + end_of_data > file.size_bytes:
-        raise file.cut_off(data_start + end_of_data)
+    end_of_data = max((start + tensor.size_bytes for tensor, start in located), default=0)
+    if end_of_data > file.size_bytes:
+        raise file.cut_off(end_of_data)
     return located
 
 

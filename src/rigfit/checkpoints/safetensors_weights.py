@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -32,7 +32,7 @@ def part_of(name: str, trunk: int) -> Part:
 def measured_weights(tensors: Sequence[Tensor], trunk: int, counted_parameters: int | None) -> Weights:
     """Packed tensors hide how many weights they hold, so a quantized model's count comes from its shape."""
     # There may be 100,000 tensors, nearly all of them numbered experts, and one layer's experts share a part.
-    by_module = Counter[str]()
+    by_module = defaultdict[str, int](int)
     for tensor in tensors:
         before, experts, _ = tensor.name.partition(".experts.")
         by_module[before + experts] += tensor.size_bytes
