@@ -92,7 +92,7 @@ class Rig:
 @asynccontextmanager
 async def gateway_in_process(config, *, tls=None, **options):
     """`options` go to Gateway: host, hardware."""
-    gateway = Gateway(parse_config(config_text(config)), **options)
+    gateway = Gateway(parse_config(config_text(config)), echo=False, **options)
     server = Server(gateway, socket.create_server(("127.0.0.1", 0)), tls)
     try:
         await gateway.start()
@@ -102,6 +102,7 @@ async def gateway_in_process(config, *, tls=None, **options):
     finally:
         await server.drain(1)
         await gateway.close()
+        print(gateway.logs.proxy.history().decode())  # pytest shows it when the test fails
 
 
 @dataclass

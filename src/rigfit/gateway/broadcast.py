@@ -12,7 +12,7 @@ from rigfit.gateway.reply import ClientReply
 from rigfit.memory import MIB
 
 Send = Callable[[bytes], None]
-Unsubscribe = Callable[[], None]
+Unsubscribe = Callable[[], object]
 
 _MAX_BEHIND_BYTES = 4 * MIB
 

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from rigfit.config import Timeouts
 from rigfit.gateway.backend import Backend
 from rigfit.gateway.connection import BackendError, Headers, NoAnswer
 from rigfit.gateway.forwarding import Forwarding
@@ -38,3 +39,8 @@ async def fetch(backend: Backend, forwarding: Forwarding, path: str, seconds: fl
     if document.status != 200:
         raise BackendError(f"GET {path} answered {document.status}")
     return bytes(document.body)
+
+
+async def fetch_from_engine(url: str, path: str, seconds: float) -> bytes:
+    """With no key, on a connection of its own."""
+    return await fetch(Backend(url, Timeouts(), keep_alive=False), Forwarding(False, None), path, seconds)

@@ -21,16 +21,19 @@ from rigfit.gateway.performance import Performance
 from rigfit.gateway.relay import Relay
 from rigfit.gateway.reloading import describe_finding
 from rigfit.gateway.reported import Reported
+from rigfit.gateway.tallies import Tallies
 from rigfit.gateway.websockets import GOING_AWAY, Tunnel
 from rigfit.hardware import Machine
 from rigfit.runtime import Supervisor
 
 
 class Gateway:
-    def __init__(self, config: Config, *, host: str | None = None, hardware: Machine | None = None) -> None:
+    def __init__(
+        self, config: Config, *, host: str | None = None, hardware: Machine | None = None, echo: bool = True
+    ) -> None:
         self.config = config
         self.host = host
-        self.supervisor = Supervisor(config, host=host, hardware=hardware)
+        self.supervisor = Supervisor(config, host=host, hardware=hardware, echo=echo)
         self.logs = self.supervisor.logs
         self.gatekeeper = Gatekeeper(config)
         self.events = Broadcast()
@@ -38,6 +41,8 @@ class Gateway:
         self.peers = Peers(self._bind_names, self.logs.warn)
         self.inflight = Inflight(config, self.events)
         self.activity = Activity(config, self.events, self.logs.warn)
+        self.tallies = Tallies()
+        self.activity.observers.append(self.tallies.observe)
         self.relay = Relay(self.supervisor, self.inflight, self.activity.record)
         self.performance = Performance()
         self.reported = Reported(self.supervisor)

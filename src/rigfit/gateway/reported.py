@@ -7,14 +7,11 @@ from typing import Any
 import msgspec
 
 from rigfit.config import Capabilities, Entry
-from rigfit.gateway.backend import Backend
 from rigfit.gateway.connection import BackendError
-from rigfit.gateway.fetching import fetch
-from rigfit.gateway.forwarding import Forwarding
+from rigfit.gateway.fetching import fetch_from_engine
 from rigfit.runtime import Supervisor
 
 _SECONDS = 0.5
-_ANONYMOUS = Forwarding(keeps_host=False, withholds=None)
 
 
 class Reported:
@@ -40,10 +37,9 @@ class Reported:
         self._asked.add(entry.id)
         if entry.capabilities and entry.capabilities.context:
             return
-        backend = Backend(url, entry.timeouts, keep_alive=False)
         for path in ("/props", "/v1/models"):
             with suppress(BackendError, msgspec.DecodeError, UnicodeError):
-                if found := _read(msgspec.json.decode(await fetch(backend, _ANONYMOUS, path, _SECONDS))):
+                if found := _read(msgspec.json.decode(await fetch_from_engine(url, path, _SECONDS))):
                     self._known[entry.id] = entry, found
                     return
 

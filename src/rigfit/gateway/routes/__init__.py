@@ -1,6 +1,6 @@
 """Every route, in one table. Each module lists its own as ROUTES; `docs/api.md` describes them."""
 
-from rigfit.gateway.routes import catalog, history, inference, machine, operate, passthrough, realtime, streams
+from rigfit.gateway.routes import catalog, history, inference, machine, metrics, operate, passthrough, realtime, streams
 
 ROUTES = (
     *inference.ROUTES,
@@ -11,4 +11,5 @@ ROUTES = (
     *streams.ROUTES,
     *history.ROUTES,
     *machine.ROUTES,
+    *metrics.ROUTES,
 )

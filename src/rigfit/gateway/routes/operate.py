@@ -1,21 +1,22 @@
 """Seeing what runs, and loading, unloading, pausing and cancelling."""
 
 import shlex
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from aiohttp import web
 
-from rigfit.config import Entry, mask, mask_argv
+from rigfit.config import Entry, mask, mask_argv, split_command, with_port
 from rigfit.gateway.access import refuse_planted_link
 from rigfit.gateway.failures import json_response
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.routing import Route
+from rigfit.runtime import ModelStatus
 
 _DONE = {"msg": "ok"}
 
 
 async def _running(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
-    entries = [entry for name, entry in sorted(gateway.config.models.items())]
+    entries = sorted(gateway.config.models.values(), key=lambda entry: entry.id)
     running = [entry for entry in entries if gateway.supervisor.state(entry.id) not in ("stopped", "sleeping")]
     return json_response({"running": [_describe(gateway, entry) for entry in running]})
 
@@ -25,12 +26,23 @@ def _describe(gateway: Gateway, entry: Entry) -> dict[str, object]:
     return {
         "model": entry.id,
         "state": status.state,
-        "cmd": shlex.join(mask_argv(status.argv or entry.argv, secrets)),
+        "cmd": _command(entry, status, secrets),
         "proxy": mask(status.url or entry.proxy, secrets),
         "ttl": entry.ttl,
         "name": entry.name,
         "description": entry.description,
     }
+
+
+def _command(entry: Entry, status: ModelStatus, secrets: frozenset[str]) -> str:
+    """A written command keeps the operator's layout, unless that would show something that the argv hides."""
+    argv = status.argv or entry.argv
+    masked = mask_argv(argv, secrets)
+    if entry.cmd and status.url and list(masked) == list(argv):
+        written = with_port(entry.cmd, urlsplit(status.url).port or 0)
+        if list(split_command(written)) == list(argv):
+            return mask(written, secrets)
+    return shlex.join(masked)
 
 
 async def _status(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
