@@ -80,6 +80,7 @@ def test_a_closing_marker_is_not_ignored_text():
         ('a: 1\nb: "C:\\models"', 2, "single quotes"),
         ('a: "open\nb: 1\nc: 2', 1, "Close the quote"),
         ("models:\n\ta: 1", 2, "tab"),
+        ("```yaml\na: 1\n```", 1, "Markdown"),
         ("models:\n\xa0\xa0a: 1", 2, "non-breaking"),
         ("a: 1\nb: “x: y”", 2, "curly quotes"),
         (with_model("ttl: “5”"), 4, "curly quotes"),

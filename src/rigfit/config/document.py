@@ -95,7 +95,7 @@ class _Composer:
 
     def _node(self, event: Any, line: int, depth: int) -> Node:
         if type(event) is yaml.AliasEvent:
-            return self._alias(event.anchor, line, depth)
+            return self._alias(str(event.anchor), line, depth)
         if event.anchor is None:
             return self._content(event, line, depth)
         values, text, deepest = self._spent.values, self._spent.text, self._deepest
@@ -117,9 +117,9 @@ class _Composer:
         return anchored.node._replace(line=line, has_anchor=False)
 
     def _content(self, event: Any, line: int, depth: int) -> Node:
+        span = (event.start_mark.line + 1, event.end_mark.line + 1)
         if type(event) is yaml.ScalarEvent:
             self._charge(1, len(event.value), depth, line)
-            span = (event.start_mark.line + 1, event.end_mark.line + 1)
             if event.tag in _TYPED_TAGS or not (event.style or event.tag):
                 return Node(resolve(event.value), self._file, line, span, event.value)
             return Node(event.value, self._file, line, span)
@@ -154,6 +154,7 @@ class _Composer:
 
     def _key(self, event: Any, line: int, depth: int) -> str:
         """A key is always text, as it was written, so that `3.10:` can be a model's ID."""
+        key: object
         if type(event) is yaml.ScalarEvent and event.anchor is None:
             key = event.value
         else:

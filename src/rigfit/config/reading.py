@@ -11,6 +11,7 @@ from rigfit.errors import ConfigError
 from rigfit.findings import Finding
 
 _MISTYPINGS = (
+    (re.compile(r"^ *```"), "is a Markdown fence, copied with the text. Remove it and its partner."),
     (re.compile(r"^ *\t"), "is indented with a tab, which YAML does not allow. Indent with spaces."),
     (re.compile("[“”‘’„]"), "holds curly quotes, which quote nothing. Replace them with \" or '."),
     (re.compile("\xa0"), "holds a non-breaking space. Replace it with an ordinary space."),
