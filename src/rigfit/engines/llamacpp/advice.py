@@ -24,14 +24,14 @@ def failures(model: MemoryModel, estimate: Estimate) -> Iterator[Finding]:
     quantized = [name for name in settings.kv_types if KV_BYTES_PER_VALUE[name] < 2]
     if KV_BYTES_PER_VALUE[settings.kv_types[1]] < 2 and not settings.flash_attention:
         message = f"A {settings.kv_types[1]} V cache needs flash attention, which this command leaves off."
-        yield error("will-not-start", f"{message} Turn `--flash-attn` on, or drop `--cache-type-v`.")
+        yield error("engine-refuses", f"{message} Turn `--flash-attn` on, or drop `--cache-type-v`.")
     elif quantized and any(layer.attention for layer in layers) and not can_quantize(layers):
         message = f"This model's head size is no multiple of 32, so its cache cannot be {quantized[0]}. Use f16."
-        yield error("will-not-start", message)
+        yield error("engine-refuses", message)
     wants_mtp = any("mtp" in name for name in settings.drafting.types)
     if wants_mtp and not model.shape.mtp_layers and model.situation.draft is None:
         message = "MTP is asked for, but this GGUF has no MTP layer; conversions often drop it."
-        yield error("will-not-start", f"{message} Use a GGUF that has one, or another method.")
+        yield error("engine-refuses", f"{message} Use a GGUF that has one, or another method.")
     if model.machine.gpus and not usable_gpus(model.machine, model.situation.build):
         message = (
             f"This llama.cpp ({model.situation.build.command[0]}) sees none of this machine's GPUs, so the model runs "
@@ -48,7 +48,7 @@ def on_written_command(
     cells = estimate.cells
     if cells.per_stream > limit + 255 and not (given.unified and given.slots > 1):
         message = f"Each slot gets {cells.per_stream:,} tokens of cache, but the engine caps a request at {limit:,}."
-        yield warning("context-beyond-model", f"{message} `--ctx-size {limit * cells.streams}` serves as much.")
+        yield warning("context-above-limit", f"{message} `--ctx-size {limit * cells.streams}` serves as much.")
     if given.context is None and estimate.context < limit and estimate.context <= given.fit_context:
         message = f"With no `--ctx-size`, the engine cuts the context to {estimate.context:,} tokens to make room."
         yield warning("context-cut-by-engine", f"{message} Set it, and the engine moves weights to RAM instead.")
@@ -99,6 +99,8 @@ def speculation_cost(
     after = _longest_context(model, drafting.settings, seen) or 0
     if after >= before:
         return f"takes {format_size(extra_bytes)} more, and costs no context"
+    if not after:
+        return f"takes {format_size(extra_bytes)} more, for which weights would have to make room"
     return f"takes {format_size(extra_bytes)} more: the longest context falls from {before:,} to {after:,} tokens"
 
 

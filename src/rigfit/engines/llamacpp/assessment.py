@@ -18,9 +18,11 @@ from rigfit.engines.llamacpp.settings import Settings, environment, read_setting
 from rigfit.engines.pools import Demand
 from rigfit.errors import RigfitError
 from rigfit.findings import Finding, error, warning
+from rigfit.hardware import Machine
 from rigfit.memory import MIB, RAM, Basis, Fit, PoolUse, format_size
 
 _FREE_MEMORY_DOUBT_BYTES = 384 * MIB  # how far the free memory that --fit finds may be from ours
+_SCRATCH_BYTES = 64 * MIB
 _REMEDIES = 3
 _LOADING = ("--load-mode", "--no-mmap", "--lora", "--lora-scaled")
 
@@ -52,11 +54,8 @@ def summarise(
 ) -> Assessment:
     """`remedies` is drawn on only if they are needed."""
     machine, experience = model.machine, model.situation.experience
-    measured = len(experience.measured) == len(estimate.demands)
-    demands = estimate.demands
-    if measured:
-        on_gpus = len(demands) > 1
-        demands = tuple(_as_measured(*pair, on_gpus) for pair in zip(demands, experience.measured, strict=True))
+    measured = len(experience.measured) == len(pools.pool_uses(machine, estimate.demands))
+    demands = _as_measured(machine, estimate.demands, experience.measured) if measured else estimate.demands
     context = (measured and experience.measured_context) or estimate.context
     held = min(estimate.cells.slots, estimate.cells.total / estimate.context)
     concurrency = round((measured and experience.measured_concurrency) or held, 2)
@@ -78,26 +77,29 @@ def summarise(
     )
 
 
-def _as_measured(predicted: Demand, measured: PoolUse, on_gpus: bool) -> Demand:
-    """The cautious end keeps what a start does not show: growing caches, and scratch memory."""
-    weights_bytes, mapped_twice_bytes = measured.weights_bytes, 0
-    if predicted.device == RAM and weights_bytes > predicted.weights_bytes:
-        # The log gives the span of the mapped file. Its pages that were copied to a GPU or repacked can be dropped.
-        mapped_twice_bytes = 0 if on_gpus else weights_bytes - predicted.weights_bytes
-        weights_bytes = predicted.weights_bytes + mapped_twice_bytes
-    unshown_bytes = predicted.above_bytes
-    if predicted.device != RAM:
-        unshown_bytes = max(
-            64 * MIB, min(unshown_bytes, predicted.overhead_bytes + unshown_bytes - measured.overhead_bytes)
+def _as_measured(machine: Machine, predicted: Sequence[Demand], measured: Sequence[PoolUse]) -> tuple[Demand, ...]:
+    """Where a GPU and the host share a pool, the GPU is given the difference from what was predicted."""
+    demands = {demand.device: demand for demand in predicted}
+    for expected, seen in zip(pools.pool_uses(machine, predicted), measured, strict=True):
+        demand = next(demand for demand in predicted if machine.pool_of(demand.device) == expected.name)
+        more_weights = seen.weights_bytes - expected.weights_bytes
+        more_overhead = seen.overhead_bytes - expected.overhead_bytes
+        # For RAM the log gives the span of the mapped file, whose pages can be dropped once they have been copied to
+        # a GPU or repacked for the CPU.
+        droppable = max(0, more_weights) if expected.name == RAM else 0
+        if len(predicted) > 1:
+            more_weights, droppable = more_weights - droppable, 0
+        # The cautious end keeps what a start does not show: the stores of conversations, and scratch memory.
+        above = demand.above_bytes if demand.device == RAM else demand.above_bytes - max(0, more_overhead)
+        demands[demand.device] = Demand(
+            demand.device,
+            demand.weights_bytes + more_weights,
+            demand.cache_bytes + seen.cache_bytes - expected.cache_bytes,
+            demand.overhead_bytes + more_overhead,
+            droppable,
+            max(_SCRATCH_BYTES, above),
         )
-    return Demand(
-        predicted.device,
-        weights_bytes,
-        measured.cache_bytes,
-        measured.overhead_bytes,
-        mapped_twice_bytes,
-        unshown_bytes,
-    )
+    return tuple(demands.values())
 
 
 def _on_memory(model: MemoryModel, demands: Sequence[Demand], remedies: Iterable[str]) -> Iterator[Finding]:

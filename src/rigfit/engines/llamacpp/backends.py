@@ -19,17 +19,17 @@ def suitable_backends(machine: Machine) -> tuple[str, ...]:
     """Best first, ending in `cpu`."""
     if not machine.gpus:
         return ("cpu",)
-    largest = max(machine.gpus, key=lambda gpu: (not gpu.integrated, gpu.memory_bytes))
-    if largest.vendor == "amd" and largest.integrated:
+    gpu = _main_gpu(machine)
+    if gpu.vendor == "amd" and gpu.integrated:
         return ("vulkan", "rocm", "cpu")  # packaged ROCm libraries often lack kernels for integrated GPUs
-    return (*_BY_VENDOR[largest.vendor], "cpu")
+    return (*_BY_VENDOR[gpu.vendor], "cpu")
 
 
 def backend_for(machine: Machine, build: Build) -> str:
     """A described machine is planned as described, whatever the program at hand was built for."""
     suitable = suitable_backends(machine)
     if build.backend is None or (not machine.probed and build.backend not in suitable[:-1]):
-        return suitable[0] if machine.probed or not machine.gpus else _vendor_backend(machine.gpus, suitable)
+        return _BY_VENDOR[_main_gpu(machine).vendor][0] if machine.gpus else "cpu"
     return build.backend
 
 
@@ -66,9 +66,8 @@ def select_devices(gpus: Sequence[Gpu], build: Build) -> tuple[str, ...]:
     return ()
 
 
-def _vendor_backend(gpus: Sequence[Gpu], suitable: Sequence[str]) -> str:
-    """The one that `select_devices` writes settings for when the build does not say."""
-    return next(_BY_VENDOR[gpu.vendor][0] for gpu in gpus if suitable[0] in _BY_VENDOR[gpu.vendor])
+def _main_gpu(machine: Machine) -> Gpu:
+    return max(machine.gpus, key=lambda gpu: (not gpu.integrated, gpu.memory_bytes))
 
 
 def _vulkan_number(gpu: Gpu) -> int:

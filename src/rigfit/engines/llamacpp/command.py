@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
 
 from rigfit.checkpoints import Checkpoint
 from rigfit.engines.engine import Build, Goal, Situation
@@ -47,7 +48,7 @@ def model_flags(checkpoint: Checkpoint) -> dict[str, str]:
     flags = {"--model": checkpoint.path} if checkpoint.path else _yet_to_fetch(checkpoint)
     if checkpoint.projector and checkpoint.projector.path:
         flags["--mmproj"] = checkpoint.projector.path
-    elif checkpoint.projector and checkpoint.path:
+    elif checkpoint.projector and "--model" in flags:
         flags["--mmproj"] = checkpoint.projector.name
     pooling = _pooling(checkpoint)
     if pooling == _POOLING_RANK or any(tensor.name.startswith("cls.") for tensor in checkpoint.tensors):
@@ -124,5 +125,7 @@ def _pooling(checkpoint: Checkpoint) -> int:
 
 def _yet_to_fetch(checkpoint: Checkpoint) -> dict[str, str]:
     """For the plan that is shown beforehand. What is launched always names a file."""
-    on_the_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", checkpoint.reference)
-    return {"--hf-repo" if on_the_hub else "--model": checkpoint.reference}
+    reference = checkpoint.reference
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+|gguf[\w.-]*)", reference, re.IGNORECASE):
+        return {"--hf-repo": reference}
+    return {"--model": f"{PurePosixPath(reference).name.removesuffix('.gguf')}.gguf"}

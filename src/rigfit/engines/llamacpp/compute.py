@@ -10,11 +10,14 @@ from rigfit.checkpoints import Attention, LatentAttention, Layer, Shape
 from rigfit.engines.llamacpp.cache import Cells, convolved_width, kv_bytes
 from rigfit.engines.llamacpp.settings import Settings
 from rigfit.engines.llamacpp.weights import Layout
-from rigfit.memory import GIB, RAM
+from rigfit.memory import GIB, MIB, RAM
 
 _F32 = 4
-_RESIDUALS = 6  # hidden-size vectors per token that outlive a block's widest step
-_CHUNK_BYTES = GIB  # Vulkan cuts a buffer into pieces of this size, so a larger tensor shares its memory with none
+_RESIDUALS = 4  # hidden-size vectors per token that outlive a block's widest step
+_SMALL_TENSORS_BYTES = 32 * MIB  # inputs, routing, and the gaps that the allocator leaves between tensors
+# Vulkan cuts a buffer into chunks of this size, and a tensor that finds no room in one starts another. Back ends
+# with one piece need less once a buffer is this large.
+_CHUNK_BYTES = GIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,57 +27,90 @@ class Compute:
     unseen_bytes: int = 0  # further memory that some back ends take, and that the engine's estimate leaves out
 
 
+@dataclass(frozen=True, slots=True)
+class _Graph:
+    """Bytes for one micro-batch."""
+
+    residual: int
+    mask: int  # in 32 bits
+    first_layers: int  # on the device of the first layer, which also casts the mask
+    later_layers: int
+    logits: int
+
+
 def compute_buffers(shape: Shape, settings: Settings, cells: Cells, layout: Layout) -> Mapping[str, Compute]:
-    kinds = set(shape.layers)
-    tokens = cells.ubatch
-    residual = _RESIDUALS * shape.hidden_size * _F32 * tokens
-    widest = max((_widest_step(shape, layer) for layer in kinds), default=0) * _F32 * tokens + residual
-    spans = {cells.kept(layer.attention) for layer in kinds if layer.attention} or {tokens * shape.encoder}
-    mask = sum(spans) * tokens * _F32
-    logits = 0 if shape.encoder else shape.vocabulary * _F32 * tokens
-    kv_of_a_layer = max((kv_bytes(layer, cells, settings.kv_types) for layer in kinds), default=0)
-
-    if settings.flash_attention:  # it reads the mask in 16 bits, cast on the device of the first layer
-        later = widest + mask // 2
-        first = max(widest + min(mask, widest // 2), mask + residual) + mask // 2
-    else:
-        later = first = widest + mask + max(spans) * tokens * shape.heads * _F32
-
-    buffers = {}
+    graph = _graph(shape, settings, cells)
     helper = layout.gpus[0] if layout.gpus and settings.gpu_reads_prompts else None
+
+    def largest_kv_bytes(kv_types: tuple[str, str]) -> int:
+        return max((kv_bytes(layer, cells, kv_types) for layer in set(shape.layers)), default=0)
+
+    copied_kv = 0 if settings.kv_on_gpu else largest_kv_bytes(settings.kv_types)
+    # CUDA's flash attention widens one layer's quantized cache to 16 bits (ggml-cuda/fattn-common.cuh).
+    widened_kv = 0 if settings.kv_types == ("f16", "f16") else largest_kv_bytes(("f16", "f16"))
+    buffers = {}
     for place in (*layout.gpus, RAM):
-        reads_for_host = place == helper and layout.largest_host_tensor_bytes > 0
+        borrowed = layout.largest_host_tensor_bytes if place == helper else 0
         has_layers = place in layout.places[:-1] or place in layout.proportions
-        size = (first if place == layout.places[0] else later) if has_layers or reads_for_host else 0
+        size = unseen = 0
+        if has_layers or borrowed or (place == RAM and layout.host_dense_bytes):
+            size = graph.first_layers if place == layout.places[0] else graph.later_layers
         if place == RAM:
-            size = max(size, mask + residual)
-        elif reads_for_host:
-            size += layout.largest_host_tensor_bytes
-        if place != RAM and has_layers and not settings.kv_on_gpu:
-            size += kv_of_a_layer
-        with_logits = size
-        if place == layout.places[-1]:
-            with_logits = size + logits if logits > _CHUNK_BYTES else max(size, logits + residual)
-        unseen = 0
-        if place != RAM and has_layers and settings.kv_types != ("f16", "f16"):
-            # CUDA's flash attention widens one layer's quantized cache to 16 bits (ggml-cuda/fattn-common.cuh).
-            unseen += max((kv_bytes(layer, cells, ("f16", "f16")) for layer in kinds), default=0)
-        if place == helper and layout.places[-1] == RAM:
-            unseen += logits + shape.vocabulary * shape.hidden_size  # it computes a head that it does not hold
-        buffers[place] = Compute(with_logits, with_logits - size, unseen)
+            size = max(size, graph.mask + graph.residual)
+        elif has_layers:
+            size, unseen = size + copied_kv, widened_kv
+        if borrowed:  # the next copy may not fit the gap that the last one left
+            size = max(size + borrowed, 2 * (borrowed + graph.residual) if 2 * borrowed < _CHUNK_BYTES else 0)
+        if place == helper and layout.head_place == RAM:
+            unseen += graph.logits + shape.vocabulary * shape.hidden_size  # it may compute a head that it does not hold
+        total = _with_logits(size, graph) if place == layout.head_place else size
+        buffers[place] = Compute(total + _SMALL_TENSORS_BYTES * bool(layout.gpus), total - size, unseen)
     return buffers
+
+
+def _graph(shape: Shape, settings: Settings, cells: Cells) -> _Graph:
+    kinds = set(shape.layers)
+    per_value = cells.ubatch * _F32
+    residual = _RESIDUALS * shape.hidden_size * per_value
+    widest = max((_widest_step(shape, layer) for layer in kinds), default=0) * per_value + residual
+    if widest > _CHUNK_BYTES:
+        widest += widest // 4
+    # One mask for the full layers, and one for those with a window.
+    spans = {
+        getattr(layer.attention, "window", None): cells.kept(layer.attention) for layer in kinds if layer.attention
+    }
+    lengths = [cells.ubatch] if shape.encoder else list(spans.values())
+    mask = sum(lengths) * per_value
+    logits = 0 if shape.encoder else shape.vocabulary * per_value
+    if not settings.flash_attention:
+        layers = widest + mask + max(lengths, default=0) * shape.heads * per_value
+        return _Graph(residual, mask, layers, layers, logits)
+    later = widest + mask // 2  # flash attention reads the mask in 16 bits
+    first = max(later + min(mask // 2, widest // 4), mask + mask // 2 + 2 * residual)
+    return _Graph(residual, mask, first, later, logits)
+
+
+def _with_logits(size: int, graph: _Graph) -> int:
+    size = max(size, graph.residual)
+    if graph.logits + 2 * graph.residual <= _CHUNK_BYTES:
+        return max(size, graph.logits + graph.residual)
+    if graph.logits <= _CHUNK_BYTES < size - graph.mask:  # it takes over a chunk that the layers have left
+        return max(size, graph.logits + _CHUNK_BYTES)
+    return size + graph.logits
 
 
 def _widest_step(shape: Shape, layer: Layer) -> int:
     """Values per token."""
     steps = [3 * shape.feed_forward_size]  # gate, up and their product
     if experts := shape.experts:
-        steps.append(experts.used * max(2 * shape.hidden_size, 3 * experts.width + shape.hidden_size))
+        steps.append(
+            experts.used * max(2 * shape.hidden_size, 3 * experts.width + shape.hidden_size) + shape.hidden_size
+        )
     match layer.attention:
         case Attention(key_dim=key_dim, value_dim=value_dim):
             steps.append(shape.heads * 2 * (key_dim + value_dim))
         case LatentAttention(rank=rank, rope_dim=rope_dim):
-            steps.append(shape.heads * 3 * (rank + rope_dim) * 7 // 8)
+            steps.append(shape.heads * 3 * (rank + rope_dim))
     if layer.recurrent:
         steps.append(5 * convolved_width(layer.recurrent))
     return max(steps)

@@ -9,14 +9,13 @@ from rigfit.engines.llamacpp.assessment import summarise
 from rigfit.engines.llamacpp.backends import select_devices, usable_gpus
 from rigfit.engines.llamacpp.memory import MemoryModel
 from rigfit.engines.llamacpp.options import read_arguments
-from rigfit.engines.llamacpp.remedies import smaller_file
+from rigfit.engines.llamacpp.remedies import changes_to_wish
 from rigfit.engines.llamacpp.search import AUTO_CONTEXT, Choice, Search
 from rigfit.engines.llamacpp.settings import Drafting, environment, read_settings
 from rigfit.engines.llamacpp.speculation import speculation_flags
 from rigfit.engines.llamacpp.versions import accepts
 from rigfit.findings import Finding, error, note, warning
 from rigfit.memory import MIB, PORT, RAM, format_size
-from rigfit.wishes import Offload, Wish
 
 _CHECKPOINTS = 8  # per slot: enough to step back over the last few turns
 _SMALLEST_PROMPT_CACHE_BYTES = 512 * MIB  # worth having even if the longest conversation is larger
@@ -53,7 +52,7 @@ def propose(goal: Goal, situation: Situation) -> Proposal:
     arguments = read_arguments(args, env)
     settings = read_settings(arguments, build)
     estimate = search.model.estimate(settings, choice.gpus)
-    assessment = summarise(search.model, estimate, settings, arguments, _changes_to_wish(search, choice))
+    assessment = summarise(search.model, estimate, settings, arguments, changes_to_wish(search, choice))
     unmet = tuple(_unmet_context(search, estimate.context))
     findings = (*unmet, *speculation.findings, *assessment.findings, *_on_args(search), *_offers(search, choice))
     fit = replace(assessment.fit, verdict="no") if unmet else assessment.fit
@@ -83,39 +82,6 @@ def _with_saved_conversations(search: Search, choice: Choice) -> Choice:
     return replace(choice, estimate=model.estimate(settings, choice.gpus))
 
 
-def _changes_to_wish(search: Search, choice: Choice) -> Iterator[str]:
-    wish, base = search.wish, search.base
-
-    def fits(wish: Wish, **changes: object) -> bool:
-        return replace(search, wish=wish, base=replace(base, **changes)).best().fits  # type: ignore[arg-type]
-
-    if wish.devices and fits(replace(wish, devices=())):
-        yield "leave out `devices:`, so that it may use any"
-    if wish.offload.cache_bytes and fits(wish, prompt_cache_bytes=0):
-        yield "leave out `cache:` under `offload:`"
-    if not search.flexible and "--ctx-size" not in search.fixed:
-        shorter = replace(search, wish=replace(wish, context="max")).best()
-        if shorter.fits and shorter.estimate.context < search.context:
-            yield f"set `context: {shorter.estimate.context}`"
-    if base.slots > 1 and "--parallel" not in search.fixed:
-        slots = next((count for count in (base.slots // 2, 1) if fits(wish, slots=count)), None)
-        if slots:
-            yield f"set `concurrency: {slots}`"
-    if name := next((name for name in ("q8_0", "q4_0") if fits(replace(wish, kv_cache=name))), None):
-        yield f"set `kvCache: {name}`"
-    anything = Offload(cache_bytes=wish.offload.cache_bytes)
-    if wish.offload != anything and fits(replace(wish, offload=anything)):
-        yield "set `offload: auto`, which keeps part of the weights in RAM"
-    if wish.speculation and _without_speculation(search).best().fits:
-        yield "set `speculative: off`"
-    yield from smaller_file(search.model, choice.estimate)
-
-
-def _without_speculation(search: Search) -> Search:
-    model = MemoryModel(replace(search.model.situation, draft=None))
-    return replace(search, model=model, base=replace(search.base, drafting=Drafting()))
-
-
 def _unmet_context(search: Search, context: int) -> Iterator[Finding]:
     wanted = search.wish.context
     if isinstance(wanted, str) or context >= wanted:
@@ -128,7 +94,7 @@ def _unmet_context(search: Search, context: int) -> Iterator[Finding]:
         return
     key = f"{search.model.situation.checkpoint.architecture}.context_length"
     yield error(
-        "context-beyond-model",
+        "context-above-limit",
         f"`context: {wanted}` is more than the model's limit of {context:,}, at which llama.cpp caps a request. "
         f"Set `context: max`, or stretch the model with `args: --rope-scaling yarn --override-kv {key}=int:{wanted}`.",
     )
@@ -158,10 +124,10 @@ def _offers(search: Search, choice: Choice) -> Iterator[Finding]:
         yield from advice.smaller_kv(model, estimate, choice.gpus, "set `kvCache: q8_0`")
     yield from advice.speculation_offer(model, estimate, choice.gpus, "set `speculative: auto`")
     if any(not name.startswith("ngram") for name in estimate.settings.drafting.types):
-        plain_model = _without_speculation(search).model
+        plain_model = search.without_speculation().model
         plain = plain_model.estimate(replace(estimate.settings, drafting=Drafting()), choice.gpus)
         cost = advice.speculation_cost(plain_model, plain, model, estimate, choice.gpus)
-        yield note("speculation-cost", f"Speculation {cost}.")
+        yield note("speculation-costs-context", f"Speculation {cost}.")
 
 
 def _reasons(search: Search, choice: Choice) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""For a written command that does not fit: the smallest changes to it that the memory model says would."""
+"""When a model does not fit: the smallest changes, to its command or its declaration, with which it would."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,9 +6,11 @@ from dataclasses import replace
 from rigfit.engines.llamacpp.cache import can_quantize
 from rigfit.engines.llamacpp.memory import Estimate, MemoryModel
 from rigfit.engines.llamacpp.packing import SHORTEST_CONTEXT, Packer, cautious_room_bytes, longest, with_context
+from rigfit.engines.llamacpp.search import Choice, Search
 from rigfit.engines.llamacpp.settings import KV_BYTES_PER_VALUE, Drafting, Settings
 from rigfit.hardware import Gpu
 from rigfit.memory import RAM, format_size
+from rigfit.wishes import Offload, Wish
 
 
 def changes_to_command(model: MemoryModel, estimate: Estimate, seen: Sequence[Gpu]) -> Iterator[str]:
@@ -33,7 +35,48 @@ def changes_to_command(model: MemoryModel, estimate: Estimate, seen: Sequence[Gp
             moved = format_size(spilled.layout.host_dense_bytes + spilled.layout.host_expert_bytes)
             instead = " in place of its own overrides" if settings.placement.overrides else ""
             yield f"keep {moved} of weights in RAM with `{placement_flags(spilled)}`{instead}"
-    yield from smaller_file(model, estimate)
+    yield from _smaller_file(model, estimate)
+
+
+def changes_to_wish(search: Search, choice: Choice) -> Iterator[str]:
+    """Each is checked by searching again, unless the weights alone are more than the machine has."""
+    model = search.model
+    weights_bytes = model.situation.checkpoint.weights.total_bytes - model.situation.checkpoint.weights.mtp_bytes
+    if weights_bytes < sum(pool.capacity_bytes for pool in model.machine.pools):
+        yield from _fewer_tokens(search)
+        yield from (advice for advice, changed in _other_wishes(search) if changed.best().fits)
+    yield from _smaller_file(model, choice.estimate)
+
+
+def _fewer_tokens(search: Search) -> Iterator[str]:
+    if not search.flexible and "--ctx-size" not in search.fixed:
+        shorter = replace(search, wish=replace(search.wish, context="max")).best()
+        if shorter.fits and shorter.estimate.context < search.context:
+            yield f"set `context: {shorter.estimate.context}`"
+    if search.base.slots > 1 and "--parallel" not in search.fixed:
+        for slots in dict.fromkeys((search.base.slots // 2, 1)):
+            if replace(search, base=replace(search.base, slots=slots)).best().fits:
+                yield f"set `concurrency: {slots}`"
+                break
+
+
+def _other_wishes(search: Search) -> Iterator[tuple[str, Search]]:
+    wish = search.wish
+
+    def wishing(changed: Wish) -> Search:
+        return replace(search, wish=changed)
+
+    if wish.devices:
+        yield "leave out `devices:`, so that it may use any", wishing(replace(wish, devices=()))
+    if wish.offload.cache_bytes:
+        yield "leave out `cache:` under `offload:`", replace(search, base=replace(search.base, prompt_cache_bytes=0))
+    if wish.offload != (anything := Offload(cache_bytes=wish.offload.cache_bytes)):
+        yield "set `offload: auto`, which keeps part of the weights in RAM", wishing(replace(wish, offload=anything))
+    if wish.speculation:
+        yield "set `speculative: off`", search.without_speculation()
+    if can_quantize(search.model.shape.layers):
+        name = "q4_0" if wish.kv_cache == "q8_0" or (wish.kv_cache == "auto" and not search.flexible) else "q8_0"
+        yield f"set `kvCache: {name}`", wishing(replace(wish, kv_cache=name))
 
 
 def placement_flags(estimate: Estimate) -> str:
@@ -69,7 +112,7 @@ def _single_changes(model: MemoryModel, settings: Settings) -> Iterator[tuple[st
         yield "drop `--spec-type`", replace(settings, drafting=Drafting())
 
 
-def smaller_file(model: MemoryModel, estimate: Estimate) -> Iterator[str]:
+def _smaller_file(model: MemoryModel, estimate: Estimate) -> Iterator[str]:
     """If each pool's weights shrink alike, and that can be enough."""
     shares = []
     for shortfall in model.shortfalls(estimate):

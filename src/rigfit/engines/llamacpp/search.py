@@ -13,7 +13,7 @@ from rigfit.engines.llamacpp.backends import usable_gpus
 from rigfit.engines.llamacpp.cache import can_quantize, padded
 from rigfit.engines.llamacpp.memory import Estimate, MemoryModel
 from rigfit.engines.llamacpp.packing import SHORTEST_CONTEXT, Packer, cautious_room_bytes, longest, with_context
-from rigfit.engines.llamacpp.settings import ALL_LAYERS, KV_BYTES_PER_VALUE, Settings
+from rigfit.engines.llamacpp.settings import ALL_LAYERS, KV_BYTES_PER_VALUE, Drafting, Settings
 from rigfit.errors import RigfitError
 from rigfit.hardware import Gpu
 from rigfit.memory import GIB
@@ -61,6 +61,10 @@ class Search:
         last = rungs[-1]
         kv_types = self._kv_types()[0 if self.flexible else -1]
         return self._attempt(last, last.device_sets[-1], self._shortest, kv_types)
+
+    def without_speculation(self) -> "Search":
+        model = MemoryModel(replace(self.model.situation, draft=None))
+        return replace(self, model=model, base=replace(self.base, drafting=Drafting()))
 
     @property
     def flexible(self) -> bool:

@@ -61,6 +61,7 @@ class Units:
 @dataclass(frozen=True, slots=True)
 class Layout:
     places: tuple[str, ...]  # of each unit
+    head_place: str  # of the head's matrix, which an override may part from its unit
     gpus: tuple[str, ...]  # that the engine opens, in its order
     sizes_bytes: Mapping[str, int]  # per place
     host_dense_bytes: int  # of the blocks and the head, so not the embedding, of which a token reads one row
@@ -119,10 +120,14 @@ def lay_out(units: Units, placement: Placement, seen: Sequence[Gpu], *, cuts_ten
             for pool, part in proportions.items() if proportions and place != RAM and not target else ((place, 1),):
                 sizes[pool] += round(share.size_bytes * part)
     head = len(units) - 1
-    if any(unit == head and share.largest_bytes == units.tied_bytes for unit, share in on_host):
+    head_shares = units.shares(head, placement.overrides)
+    head_target = max(head_shares, key=lambda target: head_shares[target].largest_bytes, default=None)
+    head_place = _place_of(head_target, seen) if head_target else places[head]
+    if head_place == RAM:
         sizes[RAM] -= units.tied_bytes
     return Layout(
         places,
+        head_place,
         tuple(dict.fromkeys((*(gpu.pool for gpu in gpus), *(place for place in sizes if place != RAM)))),
         sizes,
         host_dense_bytes=sum(share.size_bytes - share.expert_bytes for _, share in on_host),

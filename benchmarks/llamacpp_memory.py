@@ -1,0 +1,194 @@
+"""Compares the llama.cpp memory model with the engine's own estimator, on weightless GGUFs and seeded flag mixes.
+
+    python -m benchmarks.llamacpp_memory [--mixes 300] [--seed 1] [--verbose]
+
+It needs a C compiler and Mesa's software Vulkan driver (Debian: mesa-vulkan-drivers), which stands in for the cards.
+"""
+
+import argparse
+import os
+import random
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from rigfit.checkpoints import Checkpoint, read_checkpoint
+from rigfit.engines.engine import Situation
+from rigfit.engines.llamacpp import ENGINE
+from rigfit.engines.llamacpp.memory import MemoryModel
+from rigfit.engines.llamacpp.options import read_arguments
+from rigfit.engines.llamacpp.settings import read_settings
+from rigfit.hardware import Gpu, Machine
+from rigfit.memory import GIB, MIB, RAM, Pool
+from tests.support import checkpoints as shapes
+from tests.support.real_engine import VERSION, llama_server
+
+CARD_MIB = 24576
+EXACT_MIB = 2
+MODELS = {
+    "llama-8b": shapes.llama_gguf,
+    "llama-1b": partial(shapes.llama_gguf, layers=16, hidden=2048, feed_forward=8192, tied=True, quant="Q8_0"),
+    "llama-70b": partial(shapes.llama_gguf, layers=80, hidden=8192, heads=64, feed_forward=28672, shards=2),
+    "mistral-7b": partial(shapes.llama_gguf, vocabulary=32000, quant="Q5_K"),
+    "qwen3-30b-a3b": shapes.qwen3moe_gguf,
+    "qwen3-235b-a22b": partial(shapes.qwen3moe_gguf, layers=94, hidden=4096, heads=64, expert_width=1536),
+    "gemma3-27b": shapes.gemma3_gguf,
+    "gemma3-4b": partial(
+        shapes.gemma3_gguf, layers=34, hidden=2560, heads=8, kv_heads=4, head_dim=256, feed_forward=10240
+    ),
+    "qwen3.5-35b-a3b": partial(shapes.qwen35moe_gguf, quant="Q6_K", mtp=True),
+    "qwen3.5-122b-a10b": partial(
+        shapes.qwen35moe_gguf, layers=48, hidden=3072, heads=32, expert_width=1024, value_heads=64
+    ),
+    "deepseek-v3": shapes.deepseek2_gguf,
+}
+
+
+@dataclass(frozen=True)
+class Mix:
+    model: str
+    cards: int
+    flags: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One device. Each triple is weights, cache and compute, in MiB; the engine rounds each down."""
+
+    mix: Mix
+    device: str
+    engine: tuple[int, ...]
+    ours: tuple[float, ...]
+
+    @property
+    def exact_error_mib(self) -> float:
+        return max(abs(self.ours[part] - self.engine[part]) for part in (0, 1))
+
+    @property
+    def excess_mib(self) -> float:
+        return sum(self.ours) - sum(self.engine)
+
+    @property
+    def far_over(self) -> bool:
+        return self.excess_mib > max(256, 0.05 * sum(self.engine))
+
+
+class Rig:
+    """The engine's estimator with stand-in cards, and the models that it is asked about."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.library = folder / "cards.so"
+        source = Path(__file__).with_name("llamacpp_cards.c")
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", self.library, source], check=True)
+        self._checkpoints: dict[str, Checkpoint] = {}
+
+    def checkpoint(self, model: str) -> Checkpoint:
+        if model not in self._checkpoints:
+            self._checkpoints[model] = read_checkpoint(str(MODELS[model](self.folder / f"{model}.gguf")))
+        return self._checkpoints[model]
+
+    def environment(self, cards: int, card_mib: int = CARD_MIB) -> dict[str, str]:
+        return os.environ | {
+            "LD_PRELOAD": str(self.library),
+            "CARD_MIB": str(card_mib),
+            "GGML_VK_VISIBLE_DEVICES": ",".join("0" * cards),
+            "GGML_NO_BACKTRACE": "1",
+        }
+
+    def engine_figures(self, mix: Mix) -> dict[str, tuple[int, ...]]:
+        argv = [llama_server().with_name("llama-fit-params"), "-m", self.checkpoint(mix.model).path, "-fitp", "on"]
+        reply = subprocess.run([*argv, *mix.flags], env=self.environment(mix.cards), capture_output=True, text=True)
+        if reply.returncode != 0:
+            raise RuntimeError(f"{mix}: {reply.stderr[-600:]}")
+        rows = (line.replace("Vulkan", "gpu").replace("Host", RAM).split() for line in reply.stdout.splitlines())
+        return {device: tuple(map(int, figures)) for device, *figures in rows}
+
+    def compare(self, mix: Mix) -> Iterator[Comparison]:
+        cards = tuple(Gpu(f"gpu{index}", "card", "unknown", CARD_MIB * MIB, index=index) for index in range(mix.cards))
+        build = ENGINE.assume(VERSION)
+        model = MemoryModel(Situation(self.checkpoint(mix.model), Machine(Pool(RAM, 1024 * GIB), cards), build))
+        estimate = model.estimate(read_settings(read_arguments(mix.flags, {}), build), cards)
+        ours = {each.device: (each.weights_bytes, each.cache_bytes) for each in estimate.demands}
+        for device, figures in self.engine_figures(mix).items():
+            weights, cache = ours.get(device, (0, 0))
+            sizes = (weights, cache, estimate.buffers_bytes[device] - weights - cache)
+            yield Comparison(mix, device, figures, tuple(size / MIB for size in sizes))
+
+
+def draw(chance: random.Random, models: list[str]) -> Mix:
+    model, cards = chance.choice(models), chance.choice((1, 1, 2, 2, 3, 4))
+    sparse = "-a" in model or "deepseek" in model
+    context = chance.choice((2048, 4096, 5000, 8192, 16384, 32768, 40000, 65536, 131072))
+    flags = [
+        "-c",
+        context,
+        "-np",
+        chance.choice((1, 1, 2, 3, 4)),
+        "-ub",
+        chance.choice((128, 256, 512, 512, 1024, 2048)),
+    ]
+    flags += ["-ngl", chance.choice((999, 999, chance.randint(0, 64)))]
+    key_type = chance.choice(("q8_0", "q4_0", "q5_1", "bf16"))
+    if chance.random() < 0.4:
+        flags += [
+            "-fa",
+            "on",
+            "-ctk",
+            key_type,
+            "-ctv",
+            key_type if "deepseek" in model else chance.choice(("q8_0", "f16")),
+        ]
+    elif chance.random() < 0.2 and context <= 16384:
+        flags += ["-fa", "off"]
+    rule = chance.choice(
+        (r"blk\.[0-9]\.ffn_.*=CPU", r"ffn_down=CPU", r"blk\.1[0-9]\.ffn_up.*=Vulkan0", r"^output\.=CPU")
+    )
+    options = (
+        (0.5 * (cards > 1), "-ts", ",".join(str(chance.choice((1, 2, 3, 0.6, 24))) for _ in range(cards))),
+        (0.5 * sparse, *chance.choice((("-cmoe",), ("-ncmoe", chance.randint(1, 40)), ("-ncmoe", 20)))),
+        (0.2, "-ot", rule),
+        (0.1, "-nkvo"),
+        (0.3 * ("gemma" in model), "--swa-full"),
+        (0.1 * (cards > 1), *chance.choice((("-sm", "none", "-mg", 0), ("-dev", "Vulkan1,Vulkan0")))),
+    )
+    flags += [word for odds, *words in options if chance.random() < odds for word in words]
+    return Mix(model, cards, tuple(map(str, flags)))
+
+
+def report(rows: list[Comparison], verbose: bool) -> None:
+    cards = [row for row in rows if row.device != RAM]
+    for name, group in (("GPUs", cards), ("host", [row for row in rows if row.device == RAM])):
+        excess = [row.excess_mib for row in group]
+        print(f"{name}: {len(group)} devices")
+        print(f"  weights and cache within {EXACT_MIB} MiB: {sum(row.exact_error_mib <= EXACT_MIB for row in group)}")
+        print(f"  total under: {sum(size < 0 for size in excess)}, by at most {max(0, -min(excess)):.0f} MiB")
+        print(f"  total over by more than 5% and 256 MiB: {sum(row.far_over for row in group)}")
+        print(f"  excess: median {statistics.median(excess):.0f} MiB, largest {max(excess):.0f} MiB")
+    for row in rows if verbose else ():
+        if row.exact_error_mib > EXACT_MIB or row.excess_mib < 0 or row.far_over:
+            ours = tuple(map(round, row.ours))
+            print(
+                f"{row.excess_mib:+6.0f} {row.mix.model} {row.device}/{row.mix.cards} {row.engine} {ours}",
+                *row.mix.flags,
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mixes", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--verbose", action="store_true", help="list each miss")
+    options = parser.parse_args()
+    chance = random.Random(options.seed)
+    with tempfile.TemporaryDirectory() as folder:
+        rig = Rig(Path(folder))
+        report([row for _ in range(options.mixes) for row in rig.compare(draw(chance, list(MODELS)))], options.verbose)
+
+
+if __name__ == "__main__":
+    main()
