@@ -50,6 +50,11 @@ class Candidate:
 
 def gather(reference: str, wish: Wish, shelf: Shelf, builds: Builds, machine: Machine) -> Candidate:
     checkpoint = shelf.read(reference)
+    if checkpoint.draft:
+        raise RigfitError(
+            f"{reference} only drafts for another model ({checkpoint.draft.method}), and cannot answer by itself.",
+            "Name it as that model's draft.",
+        )
     supply = builds.supply(wish.engine or _default_engine(checkpoint, builds, machine), machine)
     draft = shelf.read(wish.speculation.draft) if wish.speculation and wish.speculation.draft else None
     return Candidate(supply, _material(checkpoint, supply), _material(draft, supply) if draft else None)

@@ -8,9 +8,11 @@ from typing import Any
 
 from rigfit.engines import ENGINES
 from rigfit.engines.engine import Build, Invocation
+from rigfit.engines.installs import locked
 from rigfit.errors import RigfitError, UsageError
 from rigfit.files import write_failure
 from rigfit.inventory.builds import engine_of_kind
+from rigfit.progress import unreported
 from rigfit.store.ledger import living_pids
 
 
@@ -58,8 +60,11 @@ def remove_copy(kind: str, version: str | None) -> Copy:
     if _in_use(folder):
         raise RigfitError(f"A model is running on {folder}.", "Unload it first: rigfit unload")
     try:
-        # Renamed first, so that an interrupted removal leaves nothing that looks like an engine.
-        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.removed")))
+        with locked(kind, unreported):
+            # Moved out first, so that an interrupted removal leaves nothing that looks like an engine.
+            doomed = folder.parent.with_name(".removed")
+            shutil.rmtree(doomed, ignore_errors=True)
+            shutil.rmtree(folder.rename(doomed))
     except OSError as failure:
         raise write_failure(folder, failure) from failure
     return matches[0]

@@ -45,6 +45,8 @@ def survey(references: Sequence[str], inventory: Inventory) -> list[Plan]:
 
 def why_left_out(plan: Plan) -> str | None:
     causes = [finding.message for finding in plan.findings if finding.severity == "error" or plan.fit is None]
+    if plan.facts and not plan.facts.has_weights:
+        causes.append("Its folder has config.json, but not the weights.")
     return causes[0] if causes else None
 
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 
 from rigfit.config.values import Entry
 from rigfit.engines.engine import Engine, Experience, Goal, Proposal, Situation
-from rigfit.errors import RigfitError
-from rigfit.findings import Finding, note, warning
+from rigfit.findings import warning
 from rigfit.memory import GIB, MIB, RAM, Observation, format_size
-from rigfit.planning.advice import drafting, offloaded_bytes
+from rigfit.planning.advice import offloaded_bytes
 from rigfit.planning.assembly import assemble, with_findings
 from rigfit.planning.commands import as_mapping, as_settings, subject_of
 from rigfit.planning.devices import alternatives, is_device_setting
@@ -23,10 +22,10 @@ from rigfit.planning.experience import (
     launch_key,
     overhead_correction,
 )
+from rigfit.planning.offers import offer_speculation
 from rigfit.planning.plan import Plan
-from rigfit.planning.speculation import known_losses
 from rigfit.planning.words import new_flags
-from rigfit.wishes import Speculation, Wish
+from rigfit.wishes import Wish
 
 _RESERVE_STEP_BYTES = 768 * MIB  # per failure: about the error of an overhead estimate
 _SHORTEST_CONTEXT = 512
@@ -90,6 +89,7 @@ def plan_declared(
     plan = replace(
         plan,
         reasons=tuple(choice.reasons),
+        proven=choice.worked,
         alternatives=() if wish.devices else alternatives(plan.launch, appraisal),
         conversations_dir=next(
             (w for w in choice.argv if conversations_root and w.startswith(conversations_root)), None
@@ -97,9 +97,11 @@ def plan_declared(
     )
     if choice.lowered:
         plan = with_findings(plan, warning("lowered-after-out-of-memory", choice.lowered))
-    if wish.speculation is None and not plan.has("speculation-available"):
-        plan = with_findings(plan, *_offer_speculation(goal, plan, appraisal))
-    return plan
+    return (
+        plan
+        if wish.speculation
+        else offer_speculation(plan, replace(goal, conversations_dir=plan.conversations_dir), appraisal)
+    )
 
 
 _UNDECIDED = "<conversations>"
@@ -181,34 +183,4 @@ def _what_changed(situation: Situation, before: Proposal, after: Proposal) -> st
     if (moved := offloaded_bytes(situation, new) - offloaded_bytes(situation, old)) > 0:
         changes.append(f"{format_size(moved)} more of the weights moved to RAM")
     said = " and ".join(changes) or f"the command now has `{new_flags(before.argv, after.argv)}`"
-    return f"An earlier launch ran out of memory, so {said}. Values that you set yourself are unchanged."
-
-
-def _offer_speculation(goal: Goal, plan: Plan, appraisal: Appraisal) -> list[Finding]:
-    """Only MTP is offered unasked, because only it needs no second checkpoint and is trained with the model."""
-    engine, situation, plain = appraisal.subject.engine, appraisal.subject.situation, appraisal.assessment
-    if not situation.checkpoint.shape.mtp_layers or plain.fit.verdict == "no" or plain.speculation:
-        return []
-    try:
-        proposal = engine.propose(replace(goal, wish=replace(goal.wish, speculation=Speculation("mtp"))), situation)
-    except RigfitError:  # this build cannot do it
-        return []
-    drafted = proposal.assessment
-    if drafted.fit.verdict == "no" or drafted.speculation is None:
-        return []
-    before, after = plain.fit.context or 0, drafted.fit.context or 0
-    extra = sum(pool.used_bytes for pool in drafted.fit.pools) - sum(pool.used_bytes for pool in plain.fit.pools)
-    cost = (
-        f"The context would fall from {before:,} to {after:,} tokens."
-        if after < before
-        else f"It costs {format_size(max(extra, 0))} of memory, and no context."
-    )
-    flags = new_flags(
-        plan.launch.argv, [word.replace(_UNDECIDED, plan.conversations_dir or "") for word in proposal.argv]
-    )
-    losses = known_losses(drafting(situation, drafted, *drafted.speculation, goal.wish.concurrency))
-    caution = f" It may lose here: {losses[0].evidence}." if losses else ""
-    message = (
-        f"This checkpoint can draft its own tokens: `speculative: {{method: mtp}}` gives `{flags}`. {cost}{caution}"
-    )
-    return [note("speculation-available", message)]
+    return f"An earlier launch ran out of memory, so {said}. Any change to the entry starts afresh."

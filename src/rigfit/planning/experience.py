@@ -113,10 +113,10 @@ def _corrected(correction_bytes: int) -> list[Finding]:
 
 
 def _stale(model: str, key: LaunchKey, history: Sequence[Observation]) -> list[Finding]:
-    earlier = [seen for seen in history if seen.model == model and seen.pools and seen.key.flags == key.flags]
-    if not earlier:
+    earlier = [seen.key for seen in history if seen.model == model and seen.pools]
+    if not earlier or any(replace(old, flags=key.flags) == key for old in earlier):
         return []
-    old = earlier[-1].key
+    old = earlier[-1]
     changes = {
         "the engine build": old.build != key.build,
         "the checkpoint": old.checkpoint != key.checkpoint,
@@ -145,6 +145,8 @@ def observe(model: str, subject: Subject, reading: LogReading, used: Claim, at: 
     logged |= {pool.name: pool for pool in reading.pools if pool.name == RAM}
     if logged_gpus and not predicted.gpus:
         logged = {RAM: logged_gpus[0]}  # an engine on the CPU may log its one worker as a device
+    if predicted.gpus:  # resident pages then include mapped weights that were copied to a GPU, and are free to go
+        used = {name: size for name, size in used.items() if name != RAM}
     pools = []
     for expected in predicted.fit.pools:
         parts = [pool for name, pool in logged.items() if machine.pool_of(name) == expected.name]

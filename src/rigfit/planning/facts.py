@@ -25,6 +25,7 @@ def facts_of(checkpoint: Checkpoint) -> ModelFacts:
         tools=bool(_TOOLS.search(template)),
         reasoning=bool(_REASONING.search(template)),
         embeddings=checkpoint.shape.encoder or bool(pooling),
+        has_weights=checkpoint.weights.source == "headers",
         weight_format=checkpoint.quantization.format,
         bits_per_weight=checkpoint.quantization.bits_per_weight,
     )

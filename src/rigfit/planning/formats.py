@@ -20,8 +20,10 @@ SUPPORT_MEANINGS: Mapping[Support, str] = {
 }
 """From best to worst."""
 
-FAMILIES = ("pascal", "volta", "turing", "ampere", "ada", "hopper", "blackwell")
-FAMILIES += ("rdna3", "rdna4", "cdna2", "cdna3", "cdna4", "apple", "cpu")
+FAMILIES = (
+    *("pascal", "volta", "turing", "ampere", "ada", "hopper", "blackwell"),
+    *("rdna3", "rdna4", "cdna2", "cdna3", "cdna4", "apple", "cpu"),
+)
 
 _CELLS: Mapping[str, Support] = {"N": "native", "W": "weight-only", "E": "emulated", "-": "unsupported", "?": "unknown"}
 

@@ -24,6 +24,7 @@ class ModelFacts:
     reasoning: bool = False
     embeddings: bool = False
     bits_per_weight: float = 16
+    has_weights: bool = True  # False: known only from config.json
     weight_format: str = "unknown"  # a row of the table in `formats`
 
 
@@ -51,6 +52,7 @@ class Plan:
     offloaded_bytes: int = 0  # weights in RAM although a GPU is used
     speculation: tuple[str, int] | None = None  # the method, and the tokens drafted
     reference: str | None = None  # the candidate of a declared entry that this plan is for
+    proven: bool = False  # this command has already worked for this entry
     ranking: str | None = None  # among several candidates, why it has its place
 
     def has(self, code: str) -> bool:

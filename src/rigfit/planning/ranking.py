@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from rigfit.memory import Fit
+from rigfit.memory import Fit, format_size
 from rigfit.planning.formats import native_families
 from rigfit.planning.plan import ModelFacts, Plan
 from rigfit.wishes import Wish
@@ -44,8 +44,12 @@ class _Criterion:
 _CRITERIA = (
     _Criterion(lambda c: c.fit.verdict != "no", lambda c: "it does not fit"),
     _Criterion(lambda c: -c.facts.size_bytes if c.fit.verdict == "no" else 0, lambda c: "it is further from fitting"),
+    _Criterion(lambda c: c.plan.proven, lambda c: "it is not the one that has been serving"),
     _Criterion(lambda c: c.plan.format_support != "unsupported", lambda c: "this hardware cannot run its format"),
-    _Criterion(lambda c: not c.plan.has("offload-is-slow"), lambda c: "part of it runs slowly from RAM"),
+    _Criterion(
+        lambda c: -c.plan.offloaded_bytes if c.plan.has("offload-is-slow") else 0,
+        lambda c: f"{format_size(c.plan.offloaded_bytes)} of it runs slowly from RAM",
+    ),
     _Criterion(lambda c: c.plan.format_support != "emulated", lambda c: "its format is emulated on this hardware"),
     _Criterion(lambda c: c.bits >= _DAMAGING_BITS, lambda c: f"{c.bits:g} bits per weight cost much quality"),
     _Criterion(
@@ -71,9 +75,8 @@ def rank(plans: Sequence[Plan], wish: Wish) -> tuple[Plan, ...]:
     candidates.sort(key=lambda candidate: [-criterion.merit(candidate) for criterion in _CRITERIA])
     ranked = [replace(other.plan, ranking=_why_behind(other, candidates[0])) for other in candidates[1:]]
     if candidates:
-        best = candidates[0].plan
-        beaten = f"{candidates[1].facts.reference} comes next: {ranked[0].ranking}" if ranked else None
-        ranked.insert(0, replace(best, ranking=beaten and f"the best of {len(plans)}; {beaten}"))
+        why = f"the best of {len(plans)}; the next is behind because {ranked[0].ranking}" if ranked else None
+        ranked.insert(0, replace(candidates[0].plan, ranking=why))
     return (*ranked, *(plan for plan in plans if not (plan.fit and plan.facts)))
 
 
