@@ -67,6 +67,7 @@ def test_a_header_that_never_ends_is_read_no_further_than_the_limit():
         (LFS_POINTER, "Git LFS pointer"),
         (struct.pack("<Q", 2**60), "and the limit is"),
         (struct.pack("<Q", 100) + b"{", "cut off"),
+        pytest.param(struct.pack("<Q", 300_000) + b"{" * 300_000, "300,000 entries", id="too many entries"),
         (struct.pack("<Q", 2) + b"[]", "not a safetensors table"),
         (struct.pack("<Q", 8) + b'{"a":{}}', "no type"),
     ],

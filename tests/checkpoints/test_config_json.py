@@ -166,7 +166,7 @@ def test_layers_that_share_a_cache_keep_nothing(read):
 @pytest.mark.parametrize(
     ("scaling", "limit"),
     [
-        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}, 4096),
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}, 2048),
         ({"type": "linear", "factor": 2}, 4096),
         ({"rope_type": "llama3", "factor": 8.0}, 2048),
     ],
@@ -328,3 +328,10 @@ def test_per_layer_overrides_say_the_same_as_global_heads(read):
         "gemma-4-26b-a4b", global_head_dim=None, num_global_key_value_heads=None, per_layer_config=overrides
     )
     assert (saved_anew.shape, saved_anew.weights) == (read("gemma-4-26b-a4b").shape, read("gemma-4-26b-a4b").weights)
+
+
+def test_an_index_copied_from_the_original_model_is_set_aside(tmp_path):
+    config_folder(tmp_path, "tiny", tensors=TINY_TENSORS, shards=2)
+    for number, shard in enumerate(sorted(tmp_path.glob("*.safetensors"))):
+        shard.rename(tmp_path / f"quantized-{number}.safetensors")
+    assert len(read_checkpoint(str(tmp_path)).tensors) == len(TINY_TENSORS)

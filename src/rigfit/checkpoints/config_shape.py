@@ -88,14 +88,12 @@ def _layers(model: Fields, count: int) -> tuple[Layer, ...]:
 
 
 def _context_limit(model: Fields) -> int:
-    """As vLLM derives it (config/model.py): some kinds of rope scaling stretch the stated limit, and some are in it."""
+    """As vLLM 0.32 derives it (config/model.py): two kinds of rope scaling stretch the stated limit."""
     stated = model.count(*_CONTEXT) or _ASSUMED_CONTEXT
     rope = model.section("rope_scaling", "rope_parameters")
-    kind = rope.text("rope_type", "type")
-    if kind not in ("linear", "dynamic", "yarn") or family_of(model).startswith("gemma3"):
+    if rope.text("rope_type", "type") not in ("linear", "dynamic") or family_of(model).startswith("gemma3"):
         return stated
-    base = rope.count("original_max_position_embeddings") if kind == "yarn" else 0
-    return max(1, int((base or stated) * rope.number("factor", default=1.0)))
+    return max(1, int(stated * rope.number("factor", default=1.0)))
 
 
 def _feed_forward_size(model: Fields, hidden_size: int) -> int:

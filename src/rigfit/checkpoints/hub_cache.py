@@ -11,7 +11,7 @@ from pathlib import Path
 
 _PREFIX = "models--"
 _NAME = r"\w[\w.-]{0,95}"
-_REFERENCE = re.compile(rf"(?:hf://|(?:https://)?(?:hf|huggingface)\.co/)?({_NAME}/{_NAME})/?(?::([^:\s]+))?", re.ASCII)
+_REFERENCE = re.compile(rf"(?:hf://|(?:https://)?(?:hf|huggingface)\.co/)?({_NAME}/{_NAME})/?(?::([^:\n]+))?", re.ASCII)
 
 
 def cache_root() -> Path:

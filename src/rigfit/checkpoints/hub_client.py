@@ -7,7 +7,7 @@ not there, and cannot read a range.
 import os
 import time
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -39,7 +39,7 @@ def endpoint() -> str:
 
 def fetch_description(repository: Repository) -> dict[str, Any]:
     """The main branch's commit and its tree. Mirrors leave the sizes out of a model's own description."""
-    if time.monotonic() - _silent_since.get(endpoint(), float("-inf")) < _SILENCE_REMEMBERED_SECONDS:
+    if _recently_silent():
         raise _unreachable(repository, "it did not answer a moment ago")
     commit = _get_json(repository, f"api/models/{repository.name}/revision/main", dict)[0].get("sha")
     tree: list[Any] = []
@@ -71,8 +71,17 @@ def stream_range(
 
 
 def read_range(repository: Repository, commit: str, name: str, start: int, length: int) -> bytes:
-    with closing(stream_range(repository, commit, name, start, length)) as chunks:
-        return b"".join(chunks)
+    """Among the hundred requests of one plan, a single dropped connection is no news."""
+    try:
+        return b"".join(stream_range(repository, commit, name, start, length))
+    except HubUnreachable:
+        if _recently_silent():
+            raise
+    return b"".join(stream_range(repository, commit, name, start, length))
+
+
+def _recently_silent() -> bool:
+    return time.monotonic() - _silent_since.get(endpoint(), float("-inf")) < _SILENCE_REMEMBERED_SECONDS
 
 
 def _get_json(repository: Repository, path: str, kind: type) -> tuple[Any, str | None]:

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,20 +77,22 @@ def holds_checkpoint(folder: Folder) -> bool:
 def cached_location(repository: Repository, tag: str | None) -> Location | None:
     """The model, if all of it is in the hub's cache."""
     listing = remembered_listing(repository)
-    listed = listing.files if listing else {}
     for snapshot in repository.snapshots():
         with suppress(MissingModel):
-            folder = LocalFolder(snapshot, depth=2)
-            location = _within(folder, tag, one_family=True, exact=True)
-            folder.require(location.needed_files())
-            if location.gguf is not None:
-                if location.projector or not any(map(is_projector, listed)):
-                    return location
-            elif weights_in(folder) and (
-                _TOKENIZERS & folder.files.keys() or (listed and _TOKENIZERS.isdisjoint(listed))
-            ):
+            location = _within(LocalFolder(snapshot, depth=2), tag, one_family=True, exact=True)
+            if _is_whole(location, listing.files if listing else ()):
                 return location
     return None
+
+
+def _is_whole(location: Location, listed: Collection[str]) -> bool:
+    """Other programs fetch single files. `listed` is what the repository holds, if we have ever asked."""
+    present = location.folder.files.keys()
+    if location.gguf is not None:
+        lacks_projector = location.projector is None and any(map(is_projector, listed))
+        return present >= set(shards_of(location.gguf)) and not lacks_projector
+    needs_no_tokenizer = bool(listed) and _TOKENIZERS.isdisjoint(listed)
+    return bool(weights_in(location.folder)) and (needs_no_tokenizer or not _TOKENIZERS.isdisjoint(present))
 
 
 def _in_repository(repository: Repository, tag: str | None, offline: bool) -> Location:

@@ -8,7 +8,8 @@ from rigfit.checkpoints.checkpoint import Tensor
 from rigfit.checkpoints.header import Header, Ranges
 from rigfit.memory import KIB, MIB, format_size
 
-MAX_HEADER_BYTES = 32 * MIB  # room for 200,000 tensors in one file
+MAX_HEADER_BYTES = 32 * MIB
+MAX_TENSORS = 250_000
 _FIRST_READ_BYTES = 256 * KIB  # most headers are shorter, so one request gets the length and the table
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**48)]
@@ -29,6 +30,8 @@ def read_safetensors_header(file: Ranges) -> Header:
 def locate_tensors(file: Ranges) -> list[tuple[Tensor, int]]:
     """Each tensor, and where in the file its data starts."""
     text = _read_table(file)
+    if (entries := text.count(b"{")) > MAX_TENSORS:
+        raise file.damaged(f"its header has {entries:,} entries, and the limit is {MAX_TENSORS:,}")
     try:
         table = msgspec.json.decode(text, type=dict[str, _Entry | None])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as failure:
