@@ -2,6 +2,7 @@
 
 import codecs
 import errno
+import fcntl
 import os
 import shutil
 import stat
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from rigfit.errors import ConfigError, RigfitError
 from rigfit.memory import MIB, format_size
+from rigfit.progress import Report, Step
 
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's mark, which it begins with
@@ -99,6 +101,23 @@ def replacing(target: Path, mode: int | None = None) -> Iterator[Path]:
 def write_atomically(target: Path, content: str | bytes, mode: int | None = None) -> None:
     with replacing(target, mode) as draft:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def exclusively(lock_path: Path, work: str, report: Report) -> Iterator[None]:
+    """Whoever gets the lock second should look again at what is there. A killed holder releases it."""
+    try:
+        lock_path.parent.mkdir(parents=True, exist_ok=True)
+        lock = lock_path.open("a")
+    except OSError as failure:
+        raise write_failure(lock_path.parent, failure) from failure
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            report(Step(f"Waiting for another {work}"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def write_failure(target: Path, failure: OSError) -> RigfitError:

@@ -11,9 +11,8 @@ from rigfit.checkpoints.downloading import download
 from rigfit.checkpoints.fields import Fields
 from rigfit.checkpoints.folder import LocalFolder
 from rigfit.checkpoints.gguf_checkpoint import gguf_checkpoint
-from rigfit.checkpoints.locks import exclusively
 from rigfit.checkpoints.reading import read_checkpoint
-from rigfit.files import data_dir, replacing, require_space
+from rigfit.files import data_dir, exclusively, replacing, require_space
 from rigfit.memory import MIB
 from rigfit.progress import Report
 

@@ -18,10 +18,9 @@ from rigfit.checkpoints.folder import LocalFolder
 from rigfit.checkpoints.hub_client import HubUnreachable, forced_offline, stream_range
 from rigfit.checkpoints.hub_folder import HubFolder
 from rigfit.checkpoints.locating import Location, locate, weights_in
-from rigfit.checkpoints.locks import exclusively
 from rigfit.checkpoints.reading import read_location
 from rigfit.errors import RigfitError
-from rigfit.files import require_space, write_atomically, write_failure
+from rigfit.files import exclusively, require_space, write_atomically, write_failure
 from rigfit.memory import GIB, MIB, format_size
 from rigfit.progress import Report, Step
 

@@ -1,18 +1,17 @@
 """The folders that engines are installed into: side by side, one writer at a time, and whole or absent."""
 
-import fcntl
 import json
 import os
 import shutil
 import subprocess
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from rigfit.errors import RigfitError
-from rigfit.files import data_dir, write_atomically, write_failure
-from rigfit.progress import Report, Step
+from rigfit.files import data_dir, exclusively, write_atomically, write_failure
+from rigfit.progress import Report
 
 _RECEIPT = "rigfit-install.json"
 _QUOTED_LINES = 12
@@ -43,21 +42,8 @@ def receipts(kind: str) -> dict[Path, Mapping[str, str]]:
     return {folder: facts for folder in sorted(home(kind).glob("*")) if (facts := receipt(folder)) is not None}
 
 
-@contextmanager
-def locked(kind: str, report: Report) -> Iterator[None]:
-    """Whoever gets the lock second should look again at what is installed."""
-    try:
-        home(kind).mkdir(parents=True, exist_ok=True)
-        lock = (home(kind).parent / f".{kind}.lock").open("w")
-    except OSError as failure:
-        raise write_failure(home(kind), failure) from failure
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            report(Step(f"Waiting for another install of {kind}"))
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+def locked(kind: str, report: Report) -> AbstractContextManager[None]:
+    return exclusively(home(kind).with_name(f".{kind}.lock"), f"install of {kind}", report)
 
 
 @contextmanager
