@@ -22,8 +22,8 @@ from rigfit.wishes import EngineChoice
 
 _BUILD_SPACE_BYTES = 2 * GIB
 _RAM_PER_JOB_BYTES = 2 * GIB  # the largest CUDA and server sources
-_RPC_WORKERS = ("ggml-rpc-server", "rpc-server")  # the newer name first
-# Static, so that the programs can leave the build tree. No web UI or TLS, which would need a network and OpenSSL.
+RPC_WORKERS = ("ggml-rpc-server", "rpc-server")  # the newer name first
+# Static, so that the programs can leave the build tree. No web UI, which would need Node or a network.
 _OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DBUILD_SHARED_LIBS=OFF",
@@ -65,7 +65,7 @@ def install(choice: EngineChoice, machine: Machine, report: Report) -> Path:
         tree = _sources(choice, work / "sources", report)
         _build(choice.name, tree, work / "build", options, _jobs(machine), env, report)
         (folder / "bin").mkdir()
-        for name in ("llama-server", *_RPC_WORKERS):
+        for name in ("llama-server", *RPC_WORKERS):
             if built := next((path for path in (work / "build").rglob(name) if path.is_file()), None):
                 shutil.move(built, folder / "bin" / name)
         shutil.rmtree(work)
@@ -164,8 +164,18 @@ def _build(
     remedy = "It needs cmake and a C++ compiler. Further cmake options go in the engine's `env:` as CMAKE_ARGS."
     installs.run_step(f"Configuring {name}", ("cmake", "-S", str(tree), "-B", str(build), *options), remedy, env)
     build_argv = ("cmake", "--build", str(build), "--config", "Release", "--parallel", str(jobs), "--target")
-    installs.run_step(title, (*build_argv, "llama-server"), "Fix the error above, or pin another `ref:`.", env, on_line)
-    for worker in _RPC_WORKERS:
-        with suppress(installs.StepFailed):  # a fork need not have one
-            installs.run_step(title, (*build_argv, worker), "", env, on_line)
-            break
+    targets = ("llama-server", *_rpc_worker_target(build, env))
+    installs.run_step(title, (*build_argv, *targets), "Fix the error above, or pin another `ref:`.", env, on_line)
+
+
+def _rpc_worker_target(build: Path, env: Mapping[str, str]) -> tuple[str, ...]:
+    """A fork need not have one."""
+    words: set[str] = set()
+
+    def on_line(line: str) -> bool:
+        words.update(line.replace(":", " ").split())
+        return False
+
+    argv = ("cmake", "--build", str(build), "--target", "help")
+    installs.run_step("Listing the build's targets", argv, "Use cmake's Makefile or Ninja generator.", env, on_line)
+    return tuple(worker for worker in RPC_WORKERS if worker in words)[:1]
