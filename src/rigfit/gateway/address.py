@@ -13,6 +13,7 @@ from rigfit.config import Config
 from rigfit.errors import RigfitError, UsageError
 
 _FORM = "Write HOST:PORT, such as 127.0.0.1:8080, [::1]:8080, or :8080 for every interface."
+_FIRST_PASSED_FD = 3  # SD_LISTEN_FDS_START
 BACKLOG = 2048
 
 
@@ -73,6 +74,31 @@ def bind(address: Listen) -> socket.socket:
         }
         number = error.errno or 0
         raise RigfitError(f"Cannot listen on {address}: {os.strerror(number)}.", remedies.get(number, _FORM)) from None
+
+
+def inherited_listener() -> socket.socket | None:
+    """The socket that a launcher keeps open across restarts, passed as sd_listen_fds(3) describes."""
+    count, owner = os.environ.pop("LISTEN_FDS", "0"), os.environ.pop("LISTEN_PID", str(os.getpid()))
+    os.environ.pop("LISTEN_FDNAMES", None)
+    if count == "0" or owner != str(os.getpid()):
+        return None
+    remedy = "Pass one listening TCP socket as descriptor 3, or unset LISTEN_FDS."
+    if count != "1":
+        raise UsageError(f"LISTEN_FDS is {count!r}, and rigfit listens on one socket.", remedy)
+    try:
+        listener = socket.socket(fileno=_FIRST_PASSED_FD)
+    except OSError as error:
+        raise UsageError(f"LISTEN_FDS is set, but descriptor 3 cannot be used: {error.strerror}.", remedy) from None
+    if listener.type != socket.SOCK_STREAM or listener.family not in (socket.AF_INET, socket.AF_INET6):
+        raise UsageError("LISTEN_FDS is set, but descriptor 3 is not a TCP socket.", remedy)
+    listener.set_inheritable(False)  # or an engine would keep the port
+    return listener
+
+
+def local_url(listener: socket.socket, *, tls: bool) -> str:
+    """Where a program on this machine reaches it."""
+    host, port = listener.getsockname()[:2]
+    return f"{'https' if tls else 'http'}://{Listen('127.0.0.1' if host in ('0.0.0.0', '::') else host, port)}"
 
 
 def is_private(listener: socket.socket) -> bool:

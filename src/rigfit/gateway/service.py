@@ -15,12 +15,13 @@ import uvloop
 
 from rigfit.config import Config
 from rigfit.errors import UsageError
-from rigfit.gateway.address import bind, choose_address, tls_context
+from rigfit.gateway.address import bind, choose_address, inherited_listener, local_url, tls_context
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.reloading import ConfigSource, Fingerprint, Reloader
 from rigfit.gateway.server import Server
 from rigfit.hardware import Machine
 from rigfit.memory import MIB
+from rigfit.store.gateways import announced
 
 DRAIN_SECONDS = 30
 
@@ -45,9 +46,11 @@ def serve(options: Options) -> None:
     fingerprint = options.source.fingerprint()
     config = options.source.load()
     tls = tls_context(options.tls_certificate, options.tls_key)
-    listener = bind(choose_address(options.listen, config, options.host, tls=tls is not None))
+    address = choose_address(options.listen, config, options.host, tls=tls is not None)
+    listener = inherited_listener() or bind(address)
     _tune_process()
-    uvloop.run(_run(options, config, fingerprint, listener, tls))
+    with announced(local_url(listener, tls=tls is not None), config.files):
+        uvloop.run(_run(options, config, fingerprint, listener, tls))
 
 
 async def _run(
