@@ -44,6 +44,11 @@ class Rig:
         await self.supervisor.start(survey=False)
         return self.supervisor
 
+    async def restart(self):
+        await self.supervisor.close()
+        self.supervisor = Supervisor(self.supervisor.config, echo=False)
+        await self.supervisor.start(survey=False)
+
     async def ask(self, model, path="/v1/chat/completions", **body):
         lease = await self.supervisor.acquire(model)
         try:

@@ -31,8 +31,9 @@ def quoted(lines: Sequence[str]) -> list[str]:
 
 
 def misfit(plan: Plan, written: bool) -> str:
-    reasons = [finding.message for finding in plan.findings if finding.severity == "error"]
-    escape = ["If it is known to fit, state its size with `memory:`."] if written else []
+    reasons = [f.message for f in plan.findings if f.severity == "error" or f.code == "memory-held-by-others"]
+    predicted = written and plan.fit is not None and plan.fit.basis != "declared"
+    escape = ["If it is known to fit, state its size with `memory:`."] if predicted else []
     return " ".join([f"{plan.model} does not fit.", *reasons, *escape])
 
 
