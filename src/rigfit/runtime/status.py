@@ -11,6 +11,8 @@ from rigfit.progress import Step
 from rigfit.scheduler import Phase, Slot
 
 State = Literal["stopped", "starting", "ready", "stopping", "sleeping"]
+Room = Literal["free", "idle", "busy"]
+"""What stands in a model's way: nothing, idle models, or models that have work or may not be evicted."""
 
 _STATES: dict[Phase, State] = {
     Phase.STOPPED: "stopped",

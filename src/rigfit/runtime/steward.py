@@ -147,10 +147,9 @@ class Steward:
         if plan.fit and plan.fit.verdict == "no":
             self._refuse(revision, failures.misfit(plan, entry.kind == "written"), does_not_fit=True)
             return
-        launches = (plan.launch, *plan.alternatives)
-        self._prepared = (plan, launches)
+        self._prepared = (plan, (plan.launch, *plan.alternatives))
         capacities = machine.capacities
-        placements = tuple(Placement(_within(launch.claim, capacities), launch.sleeping_claim) for launch in launches)
+        placements = placements_of(plan, capacities)
         self._shop.send(events.Prepared(self.model, revision, placements, capacities, plan.load_seconds))
 
     def _refuse(self, revision: int, reason: str, *, does_not_fit: bool) -> None:
@@ -254,6 +253,11 @@ class Steward:
         elif instance:
             await instance.stop(grace_seconds)
         self.instance = None
+
+
+def placements_of(plan: Plan, capacities: Claim) -> tuple[Placement, ...]:
+    launches = (plan.launch, *plan.alternatives)
+    return tuple(Placement(_within(launch.claim, capacities), launch.sleeping_claim) for launch in launches)
 
 
 def _within(claim: Claim | None, capacities: Claim) -> Claim | None:

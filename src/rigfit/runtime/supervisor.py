@@ -23,8 +23,8 @@ from rigfit.runtime.logs import LogBook
 from rigfit.runtime.planner import Planner
 from rigfit.runtime.process import reap_leftovers
 from rigfit.runtime.revisions import Revisions
-from rigfit.runtime.status import ModelStatus, State, model_document, pools_document, progress_of, state_of
-from rigfit.runtime.steward import Steward, Workshop
+from rigfit.runtime.status import ModelStatus, Room, State, model_document, pools_document, progress_of, state_of
+from rigfit.runtime.steward import Steward, Workshop, placements_of
 from rigfit.runtime.tasks import Tasks
 from rigfit.scheduler import Phase, Scheduler, Terms, commands, events, rule_for
 from rigfit.store.ledger import living_pids
@@ -198,6 +198,31 @@ class Supervisor:
         """The cost and the number of the evictions that loading it would take now. None: it cannot be loaded."""
         answer = self._scheduler.room_for(model)
         return (answer.cost, len(answer.victims)) if answer.possible else None
+
+    def room(self, model: str) -> Room:
+        slots, plan, machine = self._scheduler.slots, self.plan(model), self._devices.last_seen
+        slot = slots[model]
+        if slot.phase is Phase.READY:
+            return "busy" if slot.waiters and not slot.retiring else "free"
+        if slot.phase is Phase.STARTING or all(other.phase is Phase.STOPPED for other in slots.values()):
+            return "free"
+        answer = self._scheduler.room_for(model, placements_of(plan, machine.capacities) if plan and machine else ())
+        if not answer.possible or any(slots[victim].busy or slots[victim].waiters for victim in answer.victims):
+            return "busy"
+        return "idle" if answer.victims else "free"
+
+    def demand(self, model: str) -> tuple[int, int]:
+        """Its active and its waiting requests."""
+        slot = self._scheduler.slots[model]
+        return slot.active, len(slot.waiters)
+
+    def belongs_here(self, entry: Entry) -> bool:
+        return self._revisions.belongs_here(entry)
+
+    async def surveyed(self) -> None:
+        """Wait until every model that can be planned has been."""
+        while self._surveying and not self._surveying.done():
+            await asyncio.wait([self._surveying])
 
     def model_status(self, model: str) -> ModelStatus:
         slot, steward, now = self._scheduler.slots.get(model), self._stewards.get(model), time.monotonic()

@@ -71,9 +71,10 @@ class Scheduler:
         slot.active += 1
         return True
 
-    def room_for(self, model: str) -> Answer:
-        """Who would have to leave for this model now."""
-        return self._floor.ask(self._floor.slots[model])
+    def room_for(self, model: str, placements: tuple[Placement, ...] = ()) -> Answer:
+        """Who would have to leave for this model now. `placements` stand in for those of its last preparation."""
+        slot = self._floor.slots[model]
+        return self._floor.ask(replace(slot, placements=placements) if placements else slot)
 
     def _configured(self, event: events.Configured) -> None:
         floor = self._floor
