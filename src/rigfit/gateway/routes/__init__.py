@@ -1,5 +1,6 @@
 """Every route, in one table. Each module lists its own as ROUTES; `docs/api.md` describes them."""
 
+from rigfit.gateway.ollama import routes as ollama
 from rigfit.gateway.routes import catalog, history, inference, machine, metrics, operate, passthrough, realtime, streams
 
 ROUTES = (
@@ -12,4 +13,5 @@ ROUTES = (
     *history.ROUTES,
     *machine.ROUTES,
     *metrics.ROUTES,
+    *ollama.ROUTES,
 )
