@@ -57,6 +57,7 @@ def command(
         wish = wish_from([model or FIRST_MODEL], engine=engine or (None if model else "llama.cpp"), context=context)
         entry = replace(entry_for(wish), port=loaded.start_port, proxy="http://127.0.0.1:${PORT}")
     alone = replace(loaded, models={entry.id: replace(entry, ttl=0)}, router=MemoryRouter(), preload=())
+    alone = replace(alone, conversation_cache_bytes=0)  # the chat ends with the engine, so nothing would be restored
     with Chat(alone, entry.id, machine_from(hardware)) as chat:
         if prompt is None:
             chat.converse(temperature, interactive=sys.stdin.isatty())
