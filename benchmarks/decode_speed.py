@@ -64,9 +64,8 @@ def main() -> None:
     for run, slow, fast in rows:
         measured = run["tokens_per_s"]
         mark = "" if slow <= measured <= fast else "  outside"
-        print(
-            f"{run['device'][:16]:17}{run['model']:20}{run['quant'][:10]:11}{measured:6.1f} {slow:6.1f}-{fast:<6.1f}{mark}"
-        )
+        case = f"{run['device'][:16]:17}{run['model']:20}{run['quant'][:10]:11}"
+        print(f"{case}{measured:6.1f} {slow:6.1f}-{fast:<6.1f}{mark}")
     held = sum(slow <= run["tokens_per_s"] <= fast for run, slow, fast in rows)
     width = statistics.median(fast / slow for _, slow, fast in rows)
     error = statistics.median(abs((slow * fast) ** 0.5 / run["tokens_per_s"] - 1) for run, slow, fast in rows)

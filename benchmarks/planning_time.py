@@ -15,16 +15,17 @@ from pathlib import Path
 
 from tests.support.checkpoints import QUANTIZATIONS, config_folder, llama_gguf, qwen35moe_gguf
 
-RUNS = 5
+RUNS = 3
+COUNTS = (50, 100, 500)
 HARDWARE = ("--offline", "--hardware", "4x RTX 3090 + 128GiB RAM")
 
 
-def hundred_entries(folder: Path, safetensors: Path) -> Path:
-    """Half written and half declared, on both engines, over 20 different files."""
+def many_entries(folder: Path, safetensors: Path, count: int) -> Path:
+    """Half written and half declared, on both engines. The GGUF entries share 20 different files."""
     files = [llama_gguf(folder / f"model-{number}.gguf", layers=20 + number) for number in range(20)]
     models = {}
-    for number in range(25):
-        file, context = files[number % len(files)], 4096 + 1024 * number
+    for number in range(count // 4 + 1):
+        file, context = files[number % len(files)], 4096 + 256 * number
         vllm = f"vllm serve {safetensors} -tp 4 --max-num-seqs 2 --max-model-len {context} --port ${{PORT}}"
         models |= {
             f"written-{number}": {"cmd": f"llama-server -m {file} -c {context} -ngl 99 --port ${{PORT}}"},
@@ -32,8 +33,8 @@ def hundred_entries(folder: Path, safetensors: Path) -> Path:
             f"written-vllm-{number}": {"cmd": vllm},
             f"declared-vllm-{number}": {"model": str(safetensors), "context": context},
         }
-    config = folder / "hundred.yaml"
-    config.write_text(json.dumps({"models": models}, indent=1))
+    config = folder / f"{count}.yaml"
+    config.write_text(json.dumps({"models": dict(list(models.items())[:count])}, indent=1))
     return config
 
 
@@ -67,13 +68,17 @@ def main() -> None:
             "plan, 35B GGUF, this machine": ["-m", "rigfit", "plan", gguf],
             "plan, 35B GGUF, 1 GPU": ["-m", "rigfit", "plan", gguf, "--hardware", "RTX 3090 + 62GiB RAM"],
             "plan, 122B vLLM, 4 GPUs": ["-m", "rigfit", "plan", large, "--context", "max", *HARDWARE],
-            "check, 100 entries": ["-m", "rigfit", "check", hundred_entries(folder, large), *HARDWARE],
         }
+        configs = {count: many_entries(folder, large, count) for count in COUNTS}
+        cases |= {f"check, {count} entries": ["-m", "rigfit", "check", configs[count], *HARDWARE] for count in COUNTS}
         results = {name: seconds(arguments, home) for name, arguments in cases.items()}
     for name, (wall, cpu) in results.items():
         print(
             f"{name:30}{wall:6.2f} s wall {cpu:6.2f} s CPU {cpu / results['python -c pass'][1]:6.1f}x an empty Python"
         )
+    few, some, many = (results[f"check, {count} entries"][1] for count in COUNTS)
+    early, late = (some - few) / (COUNTS[1] - COUNTS[0]), (many - some) / (COUNTS[2] - COUNTS[1])
+    print(f"CPU per further entry: {early * 1e3:.1f} ms up to {COUNTS[1]}, {late * 1e3:.1f} ms up to {COUNTS[2]}")
 
 
 if __name__ == "__main__":

@@ -49,7 +49,8 @@ def test_wrappers_do_not_change_the_fit(check, model):
     commands = {
         "bare": f"env CUDA_VISIBLE_DEVICES=1 llama-server -m {model} {flags}",
         "shell": f"sh -c 'cd {model.parent} && CUDA_VISIBLE_DEVICES=1 exec nice llama-server -m {model.name} {flags}'",
-        "container": f"docker run --gpus device=1 -v {model.parent}:/m ghcr.io/ggml-org/llama.cpp:server-cuda -m /m/{model.name} {flags}",
+        "container": f"docker run --gpus device=1 -v {model.parent}:/m "
+        f"ghcr.io/ggml-org/llama.cpp:server-cuda -m /m/{model.name} {flags}",
         "unknown": f"my-guard --wait 3 -- env CUDA_VISIBLE_DEVICES=1 llama-server -m {model} {flags}",
     }
     entries = check({name: {"cmd": command} for name, command in commands.items()}).json["models"]
@@ -147,18 +148,6 @@ def test_in_a_fleet_a_model_without_hosts_goes_where_it_fits(check, model):
     assert bound["fit"] == bound["hosts"]["slow"]["fit"] != bound["hosts"]["fast"]["fit"]
 
 
-def test_a_log_needs_figures_and_one_owner(check, tmp_path):
-    command = f"vllm serve {config_folder(tmp_path / 'qwen', 'qwen3-8b')} --max-model-len 4096 --port ${{PORT}}"
-    models, log = {"a": {"cmd": command}, "b": {"cmd": f"{command} --enforce-eager"}}, tmp_path / "log"
-    assert check(models, "--log", log).status == 2
-    log.write_bytes(b"\xff nothing of use\n")
-    assert "no memory figures" in check(models, "--log", log).err
-    log.write_text("Available KV cache memory: 4.50 GiB\n")
-    assert "--model" in check(models, "--log", log).err
-    assert check(models, "--log", log, "--model", "b").status == 0
-    assert [entry["fit"]["basis"] for entry in check(models).json["models"].values()] == ["predicted", "measured"]
-
-
 def test_the_view_ends_with_a_line_for_each_model(model, tmp_path):
     config = write_config(
         tmp_path, {"local": {"model": model}, "remote": {"proxy": "http://127.0.0.1:9"}}, hardware=TWO_CARDS
@@ -179,3 +168,21 @@ def test_real_llama_swap_configs_pass_although_their_files_are_not_here(monkeypa
         assert outcome.status == 0, config
         checked += len(outcome.json["models"])
     assert checked > 20
+
+
+def test_a_note_that_every_model_would_get_is_told_once(model, tmp_path):
+    config = write_config(tmp_path, {name: {"model": model} for name in "abc"}, hardware=TWO_CARDS)
+    assert rigfit("check", config).out.count("engine-version-assumed") == 1
+
+
+@pytest.mark.parametrize("setting", [{"devices": ["gpu7"]}, {"engine": "sglang"}])
+def test_a_declared_model_that_could_never_start_fails_the_check(check, model, setting):
+    outcome = check({"wrong": {"model": model, **setting}, "right": {"model": model}})
+    assert (outcome.status, outcome.json["models"]["wrong"]["fit"]) == (1, None)
+    assert "impossible-setting" in messages(outcome.json, "wrong")
+    assert outcome.json["models"]["right"]["fit"]["verdict"] == "fits"
+
+
+def test_an_opaque_command_is_named_by_its_program_and_not_its_wrapper(check):
+    found = messages(check({"speech": {"cmd": "env A=1 nice whisper-server --port ${PORT}"}}).json)
+    assert found["opaque-command"].startswith("`whisper-server`")

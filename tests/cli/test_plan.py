@@ -1,4 +1,5 @@
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -137,3 +138,40 @@ def test_a_terminal_with_only_ascii_gets_ascii_and_nothing_heavy_is_imported(mod
     assert "# weights" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert not imported & {"numpy", "gguf", "huggingface_hub", "aiohttp", "rattler", "jinja2"}
+
+
+def test_advice_is_given_in_options_that_work(model):
+    options = ("--hardware", "RTX 3060 + 8GiB RAM", "--offload", "off", "--kv-cache", "f16", "--context", "128k")
+    remedies = re.findall(r"`([^`]+)`", messages(best_plan(model, *options))["does-not-fit"])
+    shorter = next(remedy for remedy in remedies if remedy.startswith("--context"))
+    assert all(remedy.startswith("--") for remedy in remedies)
+    assert best_plan(model, *options[:-2], *shorter.split())["fit"]["verdict"] != "no"
+
+
+def test_what_does_not_fit_ends_with_the_remedy(model):
+    text = rigfit("plan", model, "--hardware", "RTX 3060 + 8GiB RAM", "--context", "128k", "--offload", "off").out
+    assert "# The nearest miss:" in text
+    assert "does-not-fit" in text.rstrip().split("\n\n")[-1]
+
+
+def test_a_wish_that_cannot_be_met_fails_although_the_model_fits(model):
+    outcome = rigfit("plan", model, "--speculative", "mtp", *CARD, "--json")
+    assert (outcome.status, outcome.json["plans"][0]["fit"]["verdict"]) == (1, "fits")
+
+
+def test_an_engines_name_may_be_spelled_loosely(model):
+    plan = best_plan(model, "--engine", "Llama-CPP", "--engine-version", "llamacpp=9000", *CARD)
+    assert (plan["engine"], plan["engine_version"]) == ("llama.cpp", "9000")
+
+
+def test_an_unknown_architecture_is_planned_with_lower_confidence(tmp_path):
+    config = config_folder(tmp_path / "m", "qwen3-8b") / "config.json"
+    config.write_text(config.read_text().replace("Qwen3", "Novel").replace("qwen3", "novel"))
+    assert "novel" in messages(best_plan(config.parent, *CARD))["lower-confidence"].lower()
+
+
+def test_without_a_gpu_a_model_that_cannot_be_converted_says_why_vllm_is_not_used(tmp_path):
+    outcome = rigfit("plan", config_folder(tmp_path / "m", "qwen3-8b"), "--hardware", "32GiB RAM")
+    assert outcome.status == 1
+    assert "GGUF" in outcome.err
+    assert "no GPU" in outcome.err

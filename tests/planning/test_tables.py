@@ -70,6 +70,7 @@ def test_a_layer_split_runs_at_one_cards_speed_and_a_spill_far_below(tmp_path):
     assert one[0] < 111.7 < one[1]  # measured for Llama-3-8B Q4_K_M, in XiongjieDai/GPU-Benchmarks-on-LLM-Inference
     assert speed("2x RTX 3090", "--devices", "gpu0,gpu1") == pytest.approx(one, rel=0.01)
     assert speed("RTX 3090", "--args", "-ngl 16")[1] < one[0] / 2
+    assert speed("RTX 3090", "--devices", "cpu")[1] < one[0] / 4
 
 
 @needs_public_data

@@ -37,9 +37,6 @@ def test_observations_come_back_whole_and_newest_first(store):
     other_build = replace(SEEN, key=replace(KEY, build="b9300"))
     assert all(map(store.observations.add, (SEEN, other_flags, other_build)))
     assert store.observations.recent() == (other_build, other_flags, SEEN)
-    assert store.observations.of_launch(KEY) == (SEEN,)
-    assert store.observations.similar("b9222", "RTX 3090") == (other_flags, SEEN)
-    assert store.observations.of_model("coder", limit=1) == (other_build,)
 
 
 def test_observations_are_bounded_and_successes_do_not_push_out_a_failure(store, monkeypatch):

@@ -11,7 +11,6 @@ from rigfit.cli.plan_options import EngineVersions, Hardware, Json, Offline, mac
 from rigfit.cli.terminal import console, print_json
 from rigfit.config import Config, Entry, load_config, mask, with_port
 from rigfit.errors import UsageError
-from rigfit.findings import Finding
 from rigfit.inventory import host_findings, inventories, learn_from_log, make_folders, place
 from rigfit.planning import Plan
 
@@ -47,16 +46,17 @@ def command(
     entries = [entry_named(loaded, model)] if model else list(loaded.models.values())
     versions = versions_from(engine_version)
     hosts = inventories(loaded, hardware=machine_from(hardware), offline=offline, engine_versions=versions)
-    general = [*loaded.findings, *host_findings(hosts)]
+    learned = []
     if log:
-        general.append(learn_from_log(log, [(entry, hosts[next(iter(place(entry, hosts)))]) for entry in entries]))
+        served = [(entry, hosts[next(iter(place(entry, hosts)))]) for entry in entries]
+        learned = learn_from_log(log, served, insist=model is not None)
 
     secrets = frozenset[str]() if show_secrets else loaded.secrets
-    general = [masked(finding, secrets) for finding in general]
     placed = {
         entry.id: {host: printable(plan, entry.port, secrets) for host, plan in place(entry, hosts).items()}
         for entry in entries
     }
+    general = [masked(finding, secrets) for finding in (*loaded.findings, *host_findings(hosts), *learned)]
     plans = [plan for by_host in placed.values() for plan in by_host.values()]
     for plan in plans if not loaded.hosts else ():
         make_folders(plan)  # so that the printed command runs as it is
@@ -68,11 +68,7 @@ def command(
         from rigfit.cli.check_view import show_check
 
         show_check(placed, {host: inventory.machine for host, inventory in hosts.items()}, general, console())
-    return int(any(plan.fit and plan.fit.verdict == "no" for plan in plans) or _has_error(findings))
-
-
-def _has_error(findings: list[Finding]) -> bool:
-    return any(finding.severity == "error" for finding in findings)
+    return int(any(plan.fails for plan in plans))
 
 
 def entry_named(config: Config, name: str) -> Entry:

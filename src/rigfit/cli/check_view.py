@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from rich.console import Console
 from rich.table import Table
@@ -13,6 +14,8 @@ from rigfit.hardware import Machine
 from rigfit.memory import RAM, format_size
 from rigfit.planning import Plan
 
+_TOLD_ONCE = frozenset({"engine-version-assumed", "engine-missing"})  # they would be the same under every model
+
 
 def show_check(
     placed: Mapping[str, Mapping[str | None, Plan]],
@@ -22,18 +25,33 @@ def show_check(
 ) -> None:
     rows = [(host, plan) for by_host in placed.values() for host, plan in by_host.items()]
     rule = Text(("-" if screen.options.ascii_only else "─") * width_of(screen), "dim")
+    general = [
+        *general,
+        *dict.fromkeys(_unplaced(f) for _, plan in rows for f in plan.findings if f.code in _TOLD_ONCE),
+    ]
+    rows = [(host, replace(plan, findings=_own_findings(plan))) for host, plan in rows]
     for host, plan in rows:
         if plan.launch.argv or plan.findings or plan.fit:
             show_plan(plan, machines[host], screen, f"{plan.model} on {host}" if host else None)
             screen.print(Text.assemble("\n", rule))
-    if len(rows) > 1:
-        screen.print(_overview(rows))
     show_findings(general, screen, with_place=True)
+    if len(rows) > 1:
+        if general:
+            screen.print()
+        screen.print(_overview(rows))
     counts = Counter(finding.severity for finding in (*general, *(f for _, plan in rows for f in plan.findings)))
     totals = {"model": len(placed), "error": counts["error"], "warning": counts["warning"], "note": counts["note"]}
     if general or len(rows) > 1:
         screen.print()
     screen.print(", ".join(f"{count} {word}{'s' * (count != 1)}" for word, count in totals.items()), style="bold")
+
+
+def _own_findings(plan: Plan) -> tuple[Finding, ...]:
+    return tuple(finding for finding in plan.findings if finding.code not in _TOLD_ONCE)
+
+
+def _unplaced(finding: Finding) -> Finding:
+    return replace(finding, model=None, line=None, file=None)
 
 
 def _overview(rows: Sequence[tuple[str | None, Plan]]) -> Table:

@@ -68,6 +68,7 @@ def install(
     from rigfit.wishes import EngineChoice
 
     kind, _, pinned = engine.replace("@", "=").partition("=")
+    kind = engine_of_kind(kind).kind
     choice = EngineChoice(kind, kind, version=version or pinned.strip("=") or None, source=source, ref=ref)
     with progress_bars() as report:
         build = engine_of_kind(kind).install(choice, machine_from(hardware) or probe(), report)

@@ -14,7 +14,7 @@ from rigfit.findings import Finding
 from rigfit.hardware import Machine
 from rigfit.memory import Fit, Launch, PoolUse, format_size
 from rigfit.planning import Plan
-from rigfit.planning.words import flag_groups
+from rigfit.planning.words import flag_groups, speed_range
 
 _WIDEST = 100
 _LABEL = 10  # the column in which a row's text begins
@@ -24,21 +24,25 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def show_plan(plan: Plan, machine: Machine, screen: Console, title: str | None = None) -> None:
+    """What does not fit gets no reasons for its flags, and ends with what would make it fit."""
     _heading(plan, title or plan.model, screen)
     if plan.fit:
         screen.print()
         _pools(plan.fit, machine, screen)
-    rows = list(_figures(plan))
-    for section in (rows, [("Why" if not n else "", f"- {reason}") for n, reason in enumerate(plan.reasons)]):
+    is_miss = plan.fit is not None and plan.fit.verdict == "no"
+    reasons = [("Why" if not number else "", f"- {reason}") for number, reason in enumerate(plan.reasons)]
+    for section in (list(_figures(plan, machine)), [] if is_miss else reasons):
         if section:
             screen.print()
         for label, text in section:
             show_row(Text(label, "bold"), text, screen, hang=2 * text.startswith("- "))
     if plan.launch.argv:
         screen.print()
+        if is_miss and plan.reference:
+            screen.print("# The nearest miss:", style="dim")
         for line in command_lines(plan.launch, width_of(screen)):
-            screen.print(_safe(line, screen), style="cyan", soft_wrap=True)
-    show_findings(plan.findings, screen)
+            screen.print(_safe(line, screen), style="dim" if is_miss else "cyan", soft_wrap=True)
+    show_findings(sorted(plan.findings, key=lambda finding: finding.severity == "error"), screen)
 
 
 def show_brief(plan: Plan, machine: Machine, screen: Console) -> None:
@@ -70,7 +74,7 @@ def show_ranking(plans: Sequence[Plan], screen: Console) -> None:
 def show_findings(findings: Iterable[Finding], screen: Console, *, with_place: bool = False) -> None:
     for finding in findings:
         place = ":".join(str(part) for part in (finding.file, finding.line) if part) if with_place else ""
-        about = "  ".join(filter(None, (place, finding.host if with_place else None)))
+        about = _safe("  ".join(filter(None, (place, finding.host if with_place else None))), screen)
         screen.print()
         label = Text(finding.severity.ljust(_LABEL), _SEVERITY_STYLES[finding.severity])
         screen.print(
@@ -101,7 +105,9 @@ def width_of(screen: Console) -> int:
 def command_lines(launch: Launch, width: int) -> list[str]:
     """A shell command, broken between flags and never inside one."""
     settings = [f"{name}={shlex.quote(value)}" for name, _, value in (pair.partition("=") for pair in launch.env)]
-    groups = [shlex.join(group) for group in flag_groups(launch.argv)]
+    # What follows a flag's value, such as an image or a wrapped program, may start a line.
+    parts = (part for group in flag_groups(launch.argv) for part in (group[:2], group[2:]) if part)
+    groups = [shlex.join(part) for part in parts]
     lines = _filled(settings, width - 2) + _filled(groups, width - 2, "  ")
     return [f"{line} \\" for line in lines[:-1]] + lines[-1:]
 
@@ -171,16 +177,18 @@ def _device_name(pool: str, machine: Machine) -> str:
     return f"shared with the {inside[0]}" if inside else ""
 
 
-def _figures(plan: Plan) -> Iterable[tuple[str, str]]:
+def _figures(plan: Plan, machine: Machine) -> Iterable[tuple[str, str]]:
     if plan.fit and plan.fit.context:
         yield "Context", _context(plan.fit)
     if speed := _speed(plan):
-        yield "Speed", f"{speed} for one stream, from memory bandwidth{', before speculation' * bool(plan.speculation)}"
+        guessed = not machine.ram_bandwidth_bytes_per_s and not plan.gpus
+        source = "with two-channel RAM" if guessed else "from memory bandwidth"
+        yield "Speed", f"{speed} for one stream, {source}{', before speculation' * bool(plan.speculation)}"
     if plan.load_seconds:
         yield "Start", f"took {plan.load_seconds:.1f} s the last time"
     if plan.ranking and plan.reference:
-        yield "Chosen", f"{plan.reference}: {plan.ranking}"
-    if plan.missing:
+        yield "Chosen", f"{plan.reference}, {plan.ranking}"
+    if plan.missing and not plan.fails:
         yield "To fetch", "; ".join(plan.missing)
 
 
@@ -188,13 +196,15 @@ def _context(fit: Fit) -> str:
     text = f"{fit.context:,} tokens"
     if fit.context_range and fit.context_range[0] != fit.context_range[1]:
         text += f" (between {fit.context_range[0]:,} and {fit.context_range[1]:,})"
-    if fit.concurrency and round(fit.concurrency, 1) > 1:
+    if fit.verdict != "no" and fit.concurrency and round(fit.concurrency, 1) > 1:
         text += f"; the cache holds {round(fit.concurrency, 1):g} such requests"
     return text
 
 
 def _speed(plan: Plan) -> str | None:
+    """Bandwidth only caps an emulated format, whose kernels may be far slower."""
     if plan.decode_tokens_per_s is None:
         return None
-    slow, fast = (f"{speed:.0f}" if speed >= 10 else f"{speed:.1f}" for speed in plan.decode_tokens_per_s)
-    return f"{slow} to {fast} tokens/s"
+    if plan.format_support == "emulated":
+        return f"at most {max(1, round(plan.decode_tokens_per_s[1]))} tokens/s"
+    return speed_range(plan.decode_tokens_per_s)

@@ -11,6 +11,7 @@ from rigfit.cli.plan_options import (
     Json,
     Offline,
     entry_for,
+    in_options,
     machine_from,
     versions_from,
     wish_from,
@@ -65,7 +66,7 @@ def command(
     """
     from rigfit.cli.plan_json import finding_json, plan_json, printable
     from rigfit.inventory import Inventory
-    from rigfit.planning.assembly import assumptions, with_findings
+    from rigfit.planning.assembly import with_findings
 
     if not models:
         raise UsageError("Name a model to plan.", "For example: rigfit plan Qwen/Qwen3-8B --hardware 'RTX 3090'")
@@ -85,7 +86,7 @@ def command(
         hardware=machine_from(hardware), offline=offline, engine_versions=versions_from(engine_version)
     )
     ranked = inventory.rank([entry_for(replace(wish, candidates=(model,))) for model in dict.fromkeys(models)])
-    plans = [printable(with_findings(plan, *assumptions(inventory.machine)), port) for plan in ranked]
+    plans = [printable(in_options(with_findings(plan, *inventory.findings)), port) for plan in ranked]
     if as_json:
         documents = [
             {"model": plan.reference, **plan_json(plan), "findings": list(map(finding_json, plan.findings))}
@@ -99,4 +100,4 @@ def command(
         if len(plans) > 1:
             show_ranking(plans, screen)
         show_plan(plans[0], inventory.machine, screen)
-    return 0 if plans[0].fit and plans[0].fit.verdict != "no" else 1
+    return 0 if plans[0].fit and not plans[0].fails else 1

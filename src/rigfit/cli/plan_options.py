@@ -1,7 +1,9 @@
 """Options that several planning commands share, and the values that they stand for."""
 
+import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
@@ -10,6 +12,7 @@ from rigfit.config.values import Entry
 from rigfit.errors import UsageError
 from rigfit.hardware import Machine
 from rigfit.memory import parse_count, parse_size
+from rigfit.planning import Plan
 from rigfit.planning.words import model_name
 from rigfit.wishes import Offload, Speculation, Wish
 
@@ -25,6 +28,7 @@ EngineVersions = Annotated[
     list[str] | None, Parameter(help="Plan for this version of an engine, such as vllm=0.20.2. May be repeated.")
 ]
 
+_KEY = re.compile(r"`(context|concurrency|kvCache|offload|speculative|method|devices|engine|args)(?:: ?([^`]*))?`")
 _METHODS = ("auto", "mtp", "eagle3", "dflash", "dspark", "draft", "ngram")
 
 
@@ -81,6 +85,19 @@ def wish_from(
 
 def entry_for(wish: Wish) -> Entry:
     return Entry(model_name(wish.candidates[0]), wish=wish)
+
+
+def in_options(plan: Plan) -> Plan:
+    """Advice names a declared entry's keys. Whoever typed `rigfit plan` needs its options."""
+    findings = tuple(replace(finding, message=_KEY.sub(_as_option, finding.message)) for finding in plan.findings)
+    return replace(plan, findings=findings, reasons=tuple(_KEY.sub(_as_option, reason) for reason in plan.reasons))
+
+
+def _as_option(setting: re.Match[str]) -> str:
+    key, value = setting[1], setting[2]
+    option = {"kvCache": "--kv-cache", "method": "--speculative"}.get(key, f"--{key}")
+    value = re.sub(r"^\{method: (\w+)\}$", r"\1", value or "")
+    return f"`{option}={shlex.quote(value)}`" if key == "args" and value else f"`{option} {value}".rstrip() + "`"
 
 
 def _context(text: str) -> int | Literal["auto", "max"]:

@@ -30,10 +30,8 @@ class Supply:
 
 class Builds:
     def __init__(self, choices: Mapping[str, EngineChoice], versions: Mapping[str, str], elsewhere: bool) -> None:
-        for kind in versions:
-            engine_of_kind(kind)
         self._choices = choices
-        self._stated = {kind: ENGINES[kind].assume(version) for kind, version in versions.items()}
+        self._stated = {engine_of_kind(kind).kind: engine_of_kind(kind).assume(text) for kind, text in versions.items()}
         self._elsewhere = elsewhere
         self._supplies: dict[str, Supply] = {}
         self._inspected: dict[object, Build | None] = {}
@@ -44,12 +42,14 @@ class Builds:
     def choice(self, name: str) -> EngineChoice:
         if name in self._choices:
             return self._choices[name] if self._elsewhere else _at_home(self._choices[name])
-        return EngineChoice(name, engine_of_kind(name, tuple(self._choices)).kind)
+        kind = engine_of_kind(name, tuple(self._choices)).kind
+        return self.choice(kind) if kind in self._choices else EngineChoice(kind, kind)
 
     def supply(self, name: str, machine: Machine) -> Supply:
-        if name not in self._supplies:
-            self._supplies[name] = self._find(self.choice(name), machine)
-        return self._supplies[name]
+        choice = self.choice(name)
+        if choice.name not in self._supplies:
+            self._supplies[choice.name] = self._find(choice, machine)
+        return self._supplies[choice.name]
 
     def install(self, supply: Supply, machine: Machine, report: Report) -> None:
         if supply.trouble:
@@ -93,10 +93,16 @@ class Builds:
 
 
 def engine_of_kind(kind: str, configured: tuple[str, ...] = ()) -> Engine:
-    if kind not in ENGINES:
-        known = ", ".join(dict.fromkeys((*ENGINES, *configured)))
-        raise UsageError(f"There is no engine {kind!r}.", f"Choose one of: {known}.")
-    return ENGINES[kind]
+    """Case and punctuation do not matter: vLLM and llama-cpp are understood."""
+    for engine in ENGINES.values():
+        if _letters(engine.kind) == _letters(kind):
+            return engine
+    known = ", ".join(dict.fromkeys((*ENGINES, *configured)))
+    raise UsageError(f"There is no engine {kind!r}.", f"Choose one of: {known}.")
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
 
 
 def assumed(build: Build) -> Finding:

@@ -57,7 +57,13 @@ def gather(reference: str, wish: Wish, shelf: Shelf, builds: Builds, machine: Ma
         )
     supply = builds.supply(wish.engine or _default_engine(checkpoint, builds, machine), machine)
     draft = shelf.read(wish.speculation.draft) if wish.speculation and wish.speculation.draft else None
-    return Candidate(supply, _material(checkpoint, supply), _material(draft, supply) if draft else None)
+    try:
+        return Candidate(supply, _material(checkpoint, supply), _material(draft, supply) if draft else None)
+    except RigfitError as failure:
+        if wish.engine or checkpoint.format == "gguf" or supply.choice.kind == _FOR_SAFETENSORS:
+            raise
+        passed_over = "vLLM was passed over, because the machine has no GPU that it supports; --hardware names another."
+        raise RigfitError(failure.cause, f"{failure.remedy}\n{passed_over}") from failure
 
 
 def _default_engine(checkpoint: Checkpoint, builds: Builds, machine: Machine) -> str:

@@ -49,7 +49,8 @@ def copies() -> list[Copy]:
 
 
 def remove_copy(kind: str, version: str | None) -> Copy:
-    installed = [Copy(build, folder) for folder, build in engine_of_kind(kind).installed()]
+    engine = engine_of_kind(kind)
+    installed = [Copy(build, folder) for folder, build in engine.installed()]
     matches = [copy for copy in installed if version in (None, copy.name, copy.build.version)]
     names = ", ".join(str(copy.name) for copy in installed) or "none"
     if not matches:
@@ -60,7 +61,7 @@ def remove_copy(kind: str, version: str | None) -> Copy:
     if _in_use(folder):
         raise RigfitError(f"A model is running on {folder}.", "Unload it first: rigfit unload")
     try:
-        with locked(kind, unreported):
+        with locked(engine.kind, unreported):
             # Moved out first, so that an interrupted removal leaves nothing that looks like an engine.
             doomed = folder.parent.with_name(".removed")
             shutil.rmtree(doomed, ignore_errors=True)

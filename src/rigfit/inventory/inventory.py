@@ -16,7 +16,7 @@ from rigfit.engines import ENGINES
 from rigfit.engines.engine import Diagnosis, Situation
 from rigfit.errors import RigfitError, UsageError
 from rigfit.files import read_written_text, state_dir
-from rigfit.findings import Finding, warning
+from rigfit.findings import Finding, error, note, warning
 from rigfit.hardware import Machine, probe
 from rigfit.inventory.builds import Builds
 from rigfit.inventory.candidates import Candidate, gather
@@ -24,7 +24,7 @@ from rigfit.inventory.records import Records
 from rigfit.inventory.shelf import Shelf, locate
 from rigfit.memory import Claim, Launch, Observation
 from rigfit.planning import Plan
-from rigfit.planning.assembly import assemble, finish, with_findings
+from rigfit.planning.assembly import assemble, assumptions, finish, with_findings
 from rigfit.planning.commands import Recognised, Subject, as_mapping, recognise, subject_of
 from rigfit.planning.declared import Attempt, goal_key, plan_declared
 from rigfit.planning.devices import is_device_setting, narrowed
@@ -68,6 +68,18 @@ class Inventory:
     @cached_property
     def machine(self) -> Machine:
         return self._described or probe(living_pids())
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What concerns no one model. Ask after planning, which is when the store is read."""
+        found = assumptions(self.machine)
+        if self._elsewhere and self.machine.probed:
+            message = (
+                f"{self.host} has no `hardware:`, so it is taken to be like this machine. "
+                "Paste in what `rigfit hardware --json` prints there."
+            )
+            found.append(note("hardware-assumed", message))
+        return [*self._records.findings, *(replace(finding, host=self.host) for finding in found)]
 
     def plan(self, entry: Entry) -> Plan:
         """Fetches nothing. A model's own trouble becomes a Finding."""
@@ -177,7 +189,7 @@ class Inventory:
             subject, files = self._written_subject(command)
             plan = assemble(entry.id, entry.argv, entry.env, appraise(entry.id, subject, self._records.observations))
         except RigfitError as failure:
-            findings = [self._trouble(failure), *command.engine.lint(command.invocation, build)]
+            findings = [self._trouble(failure), *command.engine.lint(command.invocation, build), *findings]
             plan = plan_opaque(entry, self.machine, self._records.observations, findings)
             return replace(plan, engine=command.engine.kind, engine_version=build.version)
         if plan.gpus and not command.unwrapped.gpus_passed:
@@ -198,7 +210,9 @@ class Inventory:
             past = self._records.past(entry.id)
             plan = plan_declared(entry, wish, supply.engine, situation, past, self._conversations)
         except RigfitError as failure:
-            return Plan(entry.id, Launch(()), findings=(self._trouble(failure),), reference=reference), failure
+            is_wrong = isinstance(failure, UsageError)
+            finding = error("impossible-setting", _sentence(failure)) if is_wrong else self._trouble(failure)
+            return Plan(entry.id, Launch(()), findings=(finding,), reference=reference), failure
         findings = self._builds.caveats(supply)
         if supply.trouble and not self._elsewhere:
             findings.append(warning("engine-missing", _sentence(supply.trouble)))

@@ -1,42 +1,88 @@
 """Learning from a log that the operator already has."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path, PurePath
 
 from rigfit.config.values import Entry
+from rigfit.engines.engine import Experience, LogReading
 from rigfit.errors import RigfitError, UsageError
-from rigfit.findings import Finding
+from rigfit.findings import Finding, note, warning
 from rigfit.inventory.inventory import Inventory
-from rigfit.memory import MIB
+from rigfit.memory import MIB, Fit, format_size
+from rigfit.planning.commands import Subject
+from rigfit.planning.experience import predict
 
 _LARGEST_LOG_BYTES = 256 * MIB
+_WEIGHTS_TOLERANCE = 0.2
 
 
-def learn_from_log(log: Path, served: Sequence[tuple[Entry, Inventory]]) -> Finding:
-    """Record the log's last launch for the one entry that it can be of, and say what was learned."""
+def learn_from_log(log: Path, served: Sequence[tuple[Entry, Inventory]], *, insist: bool = False) -> list[Finding]:
+    """Record the log's last launch for the one entry that it can be of, and say what was learned.
+
+    A log of some other launch would pass for a measurement of this one, so it is refused unless the operator insists.
+    """
     lines = _lines(log)
     entry, inventory = _owner(log, lines, served)
     subject = inventory.subject(entry)
     launch, reading = inventory.plan(entry).launch, subject.engine.read_log(lines)
+    doubt = _other_launch(entry, subject, reading)
+    if doubt and not insist:
+        remedy = f"Give a log of the entry's command as it is now, or insist with --model {entry.id}."
+        raise UsageError(f"{log} seems to be of another launch than {entry.id}'s: {doubt}.", remedy)
+    findings = []
+    if reading.pools:  # a start that failed late has measured its memory all the same
+        inventory.learn(entry, launch, lines, {}, None)
+        message = f"The figures in {log} now stand for this launch, until its flags, engine build or checkpoint change."
+        if reading.version and not (version := subject.situation.build.version).startswith(reading.version):
+            message += f" The log is from version {reading.version}, and the plan is for {version}."
+        findings.append(note("learned-from-log", f"{message} But {doubt}." if doubt else message))
     if diagnosis := subject.engine.diagnose(lines):
         inventory.learn_from_failure(entry, launch, lines)
         message = f"{log} shows a failed launch: {' '.join(diagnosis.lines)} {diagnosis.remedy}"
-        return Finding("log-shows-failure", "warning", message, entry.id, entry.line, entry.file, inventory.host)
-    inventory.learn(entry, launch, lines, {}, None)
-    message = f"The figures in {log} now stand for this launch, until its flags, engine build or checkpoint change."
-    if reading.version and not subject.situation.build.version.startswith(reading.version):
-        message += f" The log is from version {reading.version}, and the plan is for {subject.situation.build.version}."
-    return Finding("learned-from-log", "note", message, entry.id, entry.line, entry.file, inventory.host)
+        findings.append(warning("log-shows-failure", message))
+    return [replace(found, model=entry.id, line=entry.line, file=entry.file, host=inventory.host) for found in findings]
+
+
+def _other_launch(entry: Entry, subject: Subject, reading: LogReading) -> str | None:
+    """Files are renamed and mounted elsewhere, so another name counts only together with another size."""
+    fit = predict(subject).fit
+    if reading.model and not _names(entry, subject, reading) and reading.pools and fit.pools:
+        logged, expected = reading.pools[0].weights_bytes, fit.pools[0].weights_bytes
+        if logged and abs(logged - expected) > _WEIGHTS_TOLERANCE * expected:
+            return f"it loaded {format_size(logged)} of {reading.model}, where {format_size(expected)} were expected"
+    if reading.context and fit.context and reading.context != fit.context and _fixes_context(subject, fit):
+        return f"its context is {reading.context:,} tokens, and the entry's is {fit.context:,}"
+    return None
+
+
+def _fixes_context(subject: Subject, fit: Fit) -> bool:
+    """A context that the engine sizes for itself moves with the room that it has, one way or the other."""
+    room = min((pool.capacity_bytes for pool in fit.pools), default=0)
+    experiences = (Experience(overhead_correction_bytes=room * eighths // 8) for eighths in range(-8, 9))
+    situations = (replace(subject.situation, experience=experience) for experience in experiences)
+    contexts = {subject.engine.assess(subject.invocation, situation).fit.context for situation in situations}
+    return fit.verdict != "no" and contexts == {fit.context}
+
+
+def _names(entry: Entry, subject: Subject, reading: LogReading) -> bool:
+    checkpoint = subject.situation.checkpoint
+    names = {PurePath(name).name for name in (checkpoint.reference, checkpoint.path or "", entry.id)}
+    return reading.model is not None and PurePath(reading.model).name in names
 
 
 def _lines(log: Path) -> list[str]:
     """A log may hold any bytes at all. One saved by PowerShell is UTF-16."""
     try:
         with log.open("rb") as file:
-            data = file.read(_LARGEST_LOG_BYTES)
+            opening = file.read(2)
+            if file.seekable():  # the last launch is the one that counts
+                file.seek(max(0, file.seek(0, os.SEEK_END) - _LARGEST_LOG_BYTES) // 2 * 2)
+            data = (b"" if file.seekable() else opening) + file.read(_LARGEST_LOG_BYTES)
     except OSError as failure:
         raise UsageError(f"Cannot read {log}: {failure.strerror}.", "Check the path given to --log.") from failure
-    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8"
+    encoding = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(opening, "utf-8")
     return data.decode(encoding, errors="replace").splitlines()
 
 
@@ -52,9 +98,7 @@ def _owner(log: Path, lines: list[str], served: Sequence[tuple[Entry, Inventory]
         reading = subject.engine.read_log(lines)
         if reading.pools or subject.engine.diagnose(lines):
             possible.append((entry, inventory))
-            checkpoint = subject.situation.checkpoint
-            names = {PurePath(name).name for name in (checkpoint.reference, checkpoint.path or "", entry.id)}
-            named += [(entry, inventory)] if reading.model and PurePath(reading.model).name in names else []
+            named += [(entry, inventory)] if _names(entry, subject, reading) else []
     if not possible:
         raise UsageError(
             f"{log} has no memory figures from the engine of any model here.",

@@ -1,14 +1,12 @@
 """Which hosts of a fleet serve a model."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from rigfit.config.values import Config, Entry
-from rigfit.findings import Finding, note
+from rigfit.findings import Finding
 from rigfit.hardware import Machine
 from rigfit.inventory.inventory import Inventory
 from rigfit.planning import Plan
-from rigfit.planning.assembly import assumptions
 
 
 def inventories(
@@ -37,22 +35,12 @@ def place(entry: Entry, hosts: Mapping[str | None, Inventory]) -> dict[str | Non
     if named := entry.hosts or entry.span[:1]:
         return {host: hosts[host].plan(entry) for host in named}
     plans = {host: inventory.plan(entry) for host, inventory in hosts.items()}
-    fitting = [host for host, plan in plans.items() if plan.fit and plan.fit.verdict != "no"]
+    fitting = [host for host, plan in plans.items() if plan.fit and not plan.fails]
     fitting.sort(key=lambda host: (not plans[host].gpus, plans[host].has("offload-is-slow")))
     unjudged = [host for host, plan in plans.items() if plan.fit is None]
     return {host: plans[host] for host in fitting or unjudged or plans}
 
 
 def host_findings(hosts: Mapping[str | None, Inventory]) -> list[Finding]:
-    """What had to be assumed about each machine."""
-    findings = []
-    for host, inventory in hosts.items():
-        assumed = assumptions(inventory.machine)
-        if host and inventory.machine.probed:
-            message = (
-                f"{host} has no `hardware:`, so it is taken to be like this machine. "
-                "Paste in what `rigfit hardware --json` prints there."
-            )
-            assumed.append(note("hardware-assumed", message))
-        findings += [replace(finding, host=host) for finding in assumed]
-    return findings
+    """The hosts share one store, whose problems are told once."""
+    return list(dict.fromkeys(finding for inventory in hosts.values() for finding in inventory.findings))

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
 
+from rigfit.findings import Finding, warning
 from rigfit.memory import Observation
 from rigfit.planning.declared import Attempt, Past
 from rigfit.store import default_store
@@ -13,26 +14,38 @@ _ATTEMPT = "launch"
 
 
 class Records:
+    """Read once. What is added counts from then on, even where the store could not keep it."""
+
+    def __init__(self) -> None:
+        self._problems: list[str] = []
+
     def past(self, model: str) -> Past:
-        return Past(self.observations, self._history[1].get(model, ()))
+        return Past(self.observations, self._attempts_and_observations[0].get(model, ()))
 
     @property
-    def observations(self) -> tuple[Observation, ...]:
-        return self._history[0]
+    def observations(self) -> list[Observation]:
+        return self._attempts_and_observations[1]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What went wrong with the store so far."""
+        return [warning("history-lost", problem) for problem in dict.fromkeys(self._problems)]
 
     def add(self, observation: Observation, attempt: Attempt | None = None) -> None:
-        with default_store() as store:
+        attempts, observations = self._attempts_and_observations
+        observations.append(observation)
+        with default_store(self._problems.append) as store:
             store.observations.add(observation)
             if attempt:
+                attempts[observation.model].append(attempt)
                 store.results.add(_ATTEMPT, observation.model, observation.key.build, asdict(attempt))
-        vars(self).pop("_history", None)
 
     @cached_property
-    def _history(self) -> tuple[tuple[Observation, ...], dict[str, list[Attempt]]]:
+    def _attempts_and_observations(self) -> tuple[defaultdict[str, list[Attempt]], list[Observation]]:
         """Oldest first."""
         attempts = defaultdict(list)
-        with default_store(create=False) as store:
+        with default_store(self._problems.append, create=False) as store:
             for result in reversed(store.results.find(_ATTEMPT)):
                 with suppress(TypeError):  # written by another version
                     attempts[result.model].append(Attempt(**result.document))
-            return store.observations.recent()[::-1], attempts
+            return attempts, list(reversed(store.observations.recent()))

@@ -7,6 +7,7 @@ from rigfit.memory import RAM, format_size
 from rigfit.planning.formats import SUPPORT_MEANINGS, Support, format_support, native_families
 from rigfit.planning.speculation import Drafting, may_lose
 from rigfit.planning.speed import decode_speed
+from rigfit.planning.words import speed_range
 
 
 def advise(situation: Situation, assessment: Assessment, concurrency: int = 1) -> list[Finding]:
@@ -69,7 +70,7 @@ def _offload(situation: Situation, assessment: Assessment) -> list[Finding]:
     if assessment.host_computes and has_experts and moved <= situation.checkpoint.weights.expert_bytes * 1.01:
         return []  # a token wakes few experts, which is why this is the way to run a large MoE on a small card
     speed = decode_speed(situation.checkpoint, situation.machine, assessment)
-    expect = f": expect {speed[0]:.2g} to {speed[1]:.0f} tokens/s" if speed else ""
+    expect = f": expect {speed_range(speed)}" if speed else ""
     if assessment.host_computes:
         how, remedy = "where the CPU computes them", "A smaller quantization or a shorter context would be faster."
     else:
@@ -83,7 +84,7 @@ def _offload(situation: Situation, assessment: Assessment) -> list[Finding]:
 
 def _idle_devices(situation: Situation, assessment: Assessment) -> list[Finding]:
     idle = [gpu for gpu in situation.machine.gpus if gpu.pool not in assessment.gpus and not gpu.integrated]
-    if not idle:
+    if not idle or assessment.fit.verdict == "no":
         return []
     free = sum(gpu.memory_bytes - gpu.held_bytes for gpu in idle)
     message = (

@@ -20,6 +20,7 @@ from rigfit.planning.experience import (
     devices_key,
     digest,
     launch_key,
+    launches_of,
     overhead_correction,
 )
 from rigfit.planning.offers import offer_speculation
@@ -97,11 +98,9 @@ def plan_declared(
     )
     if choice.lowered:
         plan = with_findings(plan, warning("lowered-after-out-of-memory", choice.lowered))
-    return (
-        plan
-        if wish.speculation
-        else offer_speculation(plan, replace(goal, conversations_dir=plan.conversations_dir), appraisal)
-    )
+    if wish.speculation:
+        return plan
+    return offer_speculation(plan, replace(goal, conversations_dir=plan.conversations_dir), appraisal)
 
 
 _UNDECIDED = "<conversations>"
@@ -135,7 +134,7 @@ def _with_findings_of(proposal: Proposal, appraisal: Appraisal) -> Appraisal:
 def _worth_keeping(appraisal: Appraisal, observations: Sequence[Observation]) -> bool:
     """A command that worked stays, unless it no longer fits or was made while other programs held much more."""
     fit = appraisal.assessment.fit
-    first = next((seen for seen in observations if seen.key == appraisal.key and not seen.out_of_memory), None)
+    first = next((seen for seen in launches_of(appraisal.key, observations) if not seen.out_of_memory), None)
     if fit.verdict == "no" or first is None:
         return fit.verdict != "no"
     return all(

@@ -6,7 +6,7 @@ from rigfit.engines.engine import Goal
 from rigfit.errors import RigfitError
 from rigfit.findings import note
 from rigfit.memory import Fit, format_size
-from rigfit.planning.advice import drafting
+from rigfit.planning.advice import drafting, offloaded_bytes
 from rigfit.planning.experience import Appraisal
 from rigfit.planning.plan import Plan
 from rigfit.planning.speculation import known_losses
@@ -27,15 +27,17 @@ def offer_speculation(plan: Plan, goal: Goal, appraisal: Appraisal) -> Plan:
     if drafted.fit.verdict == "no" or drafted.speculation is None:
         return plan
     losses = known_losses(drafting(situation, drafted, *drafted.speculation, goal.wish.concurrency))
-    message = (
-        "This checkpoint can draft its own tokens. `speculative: {method: mtp}` gives "
-        f"`{new_flags(plan.launch.argv, proposal.argv)}`. {_price(plain.fit, drafted.fit)}"
-        f"{f' It may lose here: {losses[0].evidence}.' if losses else ''}"
+    moved = offloaded_bytes(situation, drafted) - plan.offloaded_bytes
+    sentences = (
+        "This checkpoint can draft its own tokens.",
+        f"`speculative: {{method: mtp}}` gives `{new_flags(plan.launch.argv, proposal.argv)}`.",
+        _price(plain.fit, drafted.fit),
+        f"{format_size(moved)} more of the weights would move to RAM." if moved > 0 else "",
+        f"It may lose here: {losses[0].evidence}." if losses else "",
     )
-    others = (
-        finding for finding in plan.findings if finding.code != "speculation-available"
-    )  # the engine's own has no flags
-    return replace(plan, findings=(*others, note("speculation-available", message)))
+    offer = note("speculation-available", " ".join(filter(None, sentences)))
+    # The engine's own offer names no flags.
+    return replace(plan, findings=(*(finding for finding in plan.findings if finding.code != offer.code), offer))
 
 
 def _price(before: Fit, after: Fit) -> str:

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from rigfit.config.values import Entry
 from rigfit.engines.pools import held_by_others
+from rigfit.engines.wrappers import unwrap
 from rigfit.findings import Finding, error, warning
 from rigfit.hardware import Machine
 from rigfit.memory import RAM, Basis, Claim, Fit, Launch, LaunchKey, Observation, PoolUse, format_size
-from rigfit.planning.experience import devices_key, digest
+from rigfit.planning.experience import devices_key, digest, launches_of
 from rigfit.planning.plan import Plan
 
 _GROWTH = 1.1
@@ -25,7 +26,7 @@ def plan_opaque(entry: Entry, machine: Machine, history: Sequence[Observation], 
     """`findings` say why there is no prediction. They give way to a measurement."""
     key = opaque_key(entry, machine)
     plan = Plan(entry.id, Launch(entry.argv, entry.env, key=key), findings=tuple(findings))
-    seen = [seen for seen in history if seen.key == key and seen.pools]
+    seen = [seen for seen in launches_of(key, history) if seen.pools]
     if not seen or entry.memory is not None:
         return plan
     peaks: dict[str, int] = {}
@@ -98,8 +99,10 @@ def _excess(claim: Claim, machine: Machine) -> list[Finding]:
 
 
 def unrecognised(entry: Entry) -> Finding:
+    inner = unwrap(entry.argv, {})
+    program = inner.image or next(iter(inner.argv), entry.argv[0])
     message = (
-        f"`{entry.argv[0]}` runs no engine that rigfit can see, so its memory is unknown until its first launch has "
+        f"`{program}` runs no engine that rigfit can see, so its memory is unknown until its first launch has "
         "been measured. To state it yourself, add `memory: {gpu0: 8GiB, ram: 1GiB}`."
     )
     return warning("opaque-command", message)

@@ -55,5 +55,10 @@ class Plan:
     proven: bool = False  # this command has already worked for this entry
     ranking: str | None = None  # among several candidates, why it has its place
 
+    @property
+    def fails(self) -> bool:
+        """It does not fit, or the engine would refuse it."""
+        return bool(self.fit and self.fit.verdict == "no") or any(found.severity == "error" for found in self.findings)
+
     def has(self, code: str) -> bool:
         return any(finding.code == code for finding in self.findings)

@@ -46,6 +46,7 @@ _CRITERIA = (
     _Criterion(lambda c: -c.facts.size_bytes if c.fit.verdict == "no" else 0, lambda c: "it is further from fitting"),
     _Criterion(lambda c: c.plan.proven, lambda c: "it is not the one that has been serving"),
     _Criterion(lambda c: c.plan.format_support != "unsupported", lambda c: "this hardware cannot run its format"),
+    _Criterion(lambda c: not c.plan.fails, lambda c: "it cannot start as asked"),
     _Criterion(
         lambda c: -c.plan.offloaded_bytes if c.plan.has("offload-is-slow") else 0,
         lambda c: f"{format_size(c.plan.offloaded_bytes)} of it runs slowly from RAM",

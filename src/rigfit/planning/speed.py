@@ -16,6 +16,7 @@ from rigfit.hardware import Machine
 class _Pace:
     gpu_share: float  # of peak bandwidth
     ram_share: float
+    pcie_share: float
     dense_layer_seconds: float
     expert_layer_seconds: float
     ram_bytes_per_s: float  # when the machine's own is unknown
@@ -23,9 +24,10 @@ class _Pace:
 
 
 # The shares and prices bracket published single-stream runs (benchmarks/decode_speed.py). RAM runs from two channels
-# of DDR4-3200 to two of DDR5-5600, and the bus from PCIe 3.0 x16 to the 24 GB/s measured on 4.0 x16.
-_SLOW = _Pace(0.8, 0.35, 150e-6, 220e-6, 51e9, 12e9)
-_FAST = _Pace(0.95, 0.85, 10e-6, 50e-6, 90e9, 24e9)
+# of DDR4-3200 to two of DDR5-5600, and the bus from PCIe 3.0 x16 to the 24 GB/s measured on 4.0 x16. Weights that are
+# fetched layer by layer have got as little as half of the bus (dphnAI/sonar#598).
+_SLOW = _Pace(0.8, 0.35, 0.5, 150e-6, 220e-6, 51e9, 12e9)
+_FAST = _Pace(0.95, 0.85, 0.95, 10e-6, 50e-6, 90e9, 24e9)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +51,7 @@ def _token_seconds(traffic: TokenTraffic, pace: _Pace) -> float:
     return (
         sum(size / (peak * pace.gpu_share) for size, peak in traffic.gpu_reads)
         + traffic.ram_bytes / ((traffic.ram_bytes_per_s or pace.ram_bytes_per_s) * pace.ram_share)
-        + traffic.pcie_bytes
-        / (traffic.pcie_bytes_per_s * pace.gpu_share if traffic.pcie_bytes_per_s else pace.pcie_bytes_per_s)
+        + traffic.pcie_bytes / ((traffic.pcie_bytes_per_s or pace.pcie_bytes_per_s) * pace.pcie_share)
         + max(traffic.layers, 1) * (pace.expert_layer_seconds if traffic.has_experts else pace.dense_layer_seconds)
     )
 
@@ -65,10 +66,10 @@ def active_bytes(checkpoint: Checkpoint) -> int:
 
 
 def decode_speed(checkpoint: Checkpoint, machine: Machine, assessment: Assessment) -> tuple[float, float] | None:
-    """Tokens per second, without speculation and with a short context. None where a bandwidth is unknown."""
+    """Tokens per second, without speculation and with a short context. None where a GPU's bandwidth is unknown."""
     gpus = [gpu for gpu in map(machine.gpu, assessment.gpus) if gpu]
     peaks = [gpu.bandwidth_bytes_per_s for gpu in gpus if gpu.bandwidth_bytes_per_s]
-    if checkpoint.shape.encoder or len(peaks) < len(gpus) or not (gpus or machine.ram_bandwidth_bytes_per_s):
+    if checkpoint.shape.encoder or len(peaks) < len(gpus):
         return None
     active = active_bytes(checkpoint)
     from_host = min(assessment.host_bytes_per_token, active) if gpus else active

@@ -13,6 +13,11 @@ def model_name(reference: str) -> str:
     return name if name.strip(".") else "model"
 
 
+def speed_range(tokens_per_s: tuple[float, float]) -> str:
+    slow, fast = (f"{speed:.0f}" if speed >= 10 else f"{speed:.1f}" for speed in tokens_per_s)
+    return f"about {fast} tokens/s" if slow == fast else f"{slow} to {fast} tokens/s"
+
+
 def flag_groups(argv: Sequence[str]) -> list[list[str]]:
     """Each flag with the values that follow it."""
     groups: list[list[str]] = []

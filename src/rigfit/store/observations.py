@@ -1,4 +1,4 @@
-"""What real launches used. Every query gives the newest first."""
+"""What real launches used."""
 
 import json
 import sqlite3
@@ -44,22 +44,10 @@ class Observations:
 
         return self._database.write(insert, False)
 
-    def of_launch(self, key: LaunchKey) -> tuple[Observation, ...]:
-        return self._select(_KEY, _key_columns(key))
-
-    def similar(self, build: str, devices: str, limit: int = 64) -> tuple[Observation, ...]:
-        """Launches of any checkpoint by one engine build on the same devices."""
-        return self._select("build = ? AND devices = ?", (storable_text(build), storable_text(devices)), limit)
-
-    def recent(self, limit: int = 1000) -> tuple[Observation, ...]:
-        return self._select("1", (), limit)
-
-    def of_model(self, model: str, limit: int = 64) -> tuple[Observation, ...]:
-        return self._select("model = ?", (storable_text(model),), limit)
-
-    def _select(self, condition: str, values: tuple[str, ...], limit: int = -1) -> tuple[Observation, ...]:
-        query = f"SELECT figures FROM rigfit_observations WHERE {condition} ORDER BY id DESC LIMIT ?"
-        rows: list[Any] = self._database.read(lambda db: db.execute(query, (*values, limit)).fetchall(), [])
+    def recent(self) -> tuple[Observation, ...]:
+        """All that are kept, the newest first."""
+        query = "SELECT figures FROM rigfit_observations ORDER BY id DESC"
+        rows: list[Any] = self._database.read(lambda db: db.execute(query).fetchall(), [])
         return tuple(filter(None, (_observation(figures) for (figures,) in rows)))
 
 
