@@ -5,11 +5,13 @@ import json
 import os
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 from rigfit.config import Config, load_config
 from rigfit.errors import RigfitError, UsageError
@@ -18,6 +20,7 @@ from rigfit.store.gateways import RunningGateway, running_gateways
 DEFAULT_URL = "http://127.0.0.1:8080"
 
 _READ_BYTES = 65536
+_KNOCK_SECONDS = 2
 
 
 class Unreachable(RigfitError):
@@ -28,6 +31,7 @@ class Unreachable(RigfitError):
 class Client:
     url: str
     key: str | None = field(default=None, repr=False)
+    host: str | None = None  # the host of its fleet that is meant
 
     def call(self, method: str, path: str, body: Any = None, *, timeout_seconds: float | None = 10) -> Any:
         """The reply, decoded if it is JSON."""
@@ -45,7 +49,8 @@ class Client:
     def open(
         self, method: str, path: str, body: Any = None, *, timeout_seconds: float | None = 10
     ) -> Iterator[http.client.HTTPResponse]:
-        request = urllib.request.Request(self.url + path, method=method)
+        query = ("&" if "?" in path else "?") + urlencode({"host": self.host}) if self.host else ""
+        request = urllib.request.Request(self.url + path + query, method=method)
         if body is not None:
             request.data = json.dumps(body).encode()
             request.add_header("Content-Type", "application/json")
@@ -74,25 +79,39 @@ class Client:
 
 
 def find_gateway(url: str | None, key: str | None, config_file: Path | None) -> Client:
-    """The address given, else RIGFIT_URL, else the gateway that runs on this machine, else the default address."""
+    """The address given, else RIGFIT_URL, else the gateway on this machine, else a host of the config that answers."""
     config = load_config(config_file) if config_file else None
     url = url or os.environ.get("RIGFIT_URL")
-    local = None if url else local_gateway(config_file)
+    local = None if url else local_gateway(config_file, only_its_own=bool(config and config.hosts))
     if local:
         url, config = local.url, config or _config_of(local)
+    elif config and not url:
+        url = _first_answering([host.url for host in config.hosts.values() if host.url])
     key = key or os.environ.get("RIGFIT_API_KEY") or next(iter(config.api_keys if config else ()), None)
     return Client(_with_scheme(url or DEFAULT_URL), key)
 
 
-def local_gateway(config_file: Path | None) -> RunningGateway | None:
+def local_gateway(config_file: Path | None, *, only_its_own: bool = False) -> RunningGateway | None:
     gateways = running_gateways()
     if config_file:
         path = config_file.resolve()
-        gateways = [g for g in gateways if path in (Path(file).resolve() for file in g.config_files)] or gateways
+        serving = [g for g in gateways if path in (Path(file).resolve() for file in g.config_files)]
+        if serving or only_its_own:
+            return next(iter(serving), None)
     if len(gateways) > 1:
         addresses = ", ".join(gateway.url for gateway in gateways)
         raise UsageError(f"Several gateways run here: {addresses}.", "Choose one with --url or --config.")
     return gateways[0] if gateways else None
+
+
+def _first_answering(urls: Sequence[str]) -> str | None:
+    def answers(url: str) -> bool:
+        with suppress(RigfitError):
+            return bool(Client(url.rstrip("/")).call("GET", "/health", timeout_seconds=_KNOCK_SECONDS))
+        return False
+
+    with ThreadPoolExecutor() as pool:
+        return next((url for url, up in zip(urls, pool.map(answers, urls), strict=True) if up), next(iter(urls), None))
 
 
 def _config_of(gateway: RunningGateway) -> Config | None:

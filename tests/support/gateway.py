@@ -90,10 +90,10 @@ class Rig:
 
 
 @asynccontextmanager
-async def gateway_in_process(config, *, tls=None, **options):
+async def gateway_in_process(config, *, tls=None, listener=None, **options):
     """`options` go to Gateway: host, hardware."""
     gateway = Gateway(parse_config(config_text(config)), echo=False, **options)
-    server = Server(gateway, socket.create_server(("127.0.0.1", 0)), tls)
+    server = Server(gateway, listener or socket.create_server(("127.0.0.1", 0)), tls)
     try:
         await gateway.start()
         await server.start()

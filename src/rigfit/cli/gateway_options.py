@@ -1,6 +1,6 @@
 """The options by which a command is pointed at a running gateway."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -17,9 +17,10 @@ class Where:
     ] = None
     config: Annotated[Path | None, Parameter(help="The gateway's config, for its address and key.")] = None
     api_key: Annotated[str | None, Parameter(help="Default: RIGFIT_API_KEY, else the config's first key.")] = None
+    host: Annotated[str | None, Parameter(help="In a fleet, this host alone.")] = None
 
     def client(self) -> Client:
-        return find_gateway(self.url, self.api_key, self.config)
+        return replace(find_gateway(self.url, self.api_key, self.config), host=self.host)
 
 
 HERE = Where()

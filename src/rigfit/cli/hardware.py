@@ -5,15 +5,19 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from rigfit.cli.gateway_options import HERE, Where
 from rigfit.cli.terminal import print_json
-from rigfit.hardware import Machine, as_description, probe
+from rigfit.hardware import Machine, as_description, describe, probe
 from rigfit.memory import format_size
 
 
-def command(*, hardware: str | None = None, as_json: Annotated[bool, Parameter(name="--json")] = False) -> int:
+def command(
+    *, hardware: str | None = None, where: Where = HERE, as_json: Annotated[bool, Parameter(name="--json")] = False
+) -> int:
     """Show the GPUs and the RAM that plans are made for.
 
-    Save the output to a file, and `--hardware FILE` plans for this machine from any other.
+    Save the output to a file, and `--hardware FILE` plans for this machine from any other. With --config, --url
+    or --host, it shows what a running gateway sees, and in a fleet every host.
 
     Parameters
     ----------
@@ -23,7 +27,24 @@ def command(*, hardware: str | None = None, as_json: Annotated[bool, Parameter(n
     as_json
         Print JSON instead of YAML.
     """
-    machine = _machine(hardware)
+    if where == HERE:
+        _show(_machine(hardware), as_json)
+        return 0
+    client = where.client()
+    fleet = {"hosts": []} if where.host else client.call("GET", "/api/fleet/machines")
+    if not fleet["hosts"]:
+        _show(describe(client.call("GET", "/api/machine")), as_json)
+    elif as_json:
+        print_json(fleet)
+    else:
+        for host in fleet["hosts"]:
+            print(f"--- # {host['name']}" + (f" is down: {host['error']}" if host["error"] else ""))
+            if host["hardware"]:
+                _show(describe(host["hardware"]), as_json)
+    return 0
+
+
+def _show(machine: Machine, as_json: bool) -> None:
     if as_json:
         print_json(as_description(machine))
     else:
@@ -31,7 +52,6 @@ def command(*, hardware: str | None = None, as_json: Annotated[bool, Parameter(n
         _print_yaml(as_description(machine))
     for assumption in machine.assumptions:
         print(f"note: {assumption}", file=sys.stderr)
-    return 0
 
 
 def _machine(hardware: str | None) -> Machine:

@@ -23,5 +23,6 @@ def command(model: str, /, *, where: Where = HERE, json: bool = False) -> int:
     if json:
         print_json(reply)
     else:
-        print(f"{reply['model']} is ready after {time.monotonic() - began:.1f} s.")
+        place = f" on {reply['host']}" if "host" in reply else ""
+        print(f"{reply['model']} is ready{place} after {time.monotonic() - began:.1f} s.")
     return 0

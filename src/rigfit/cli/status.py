@@ -5,18 +5,21 @@ from rigfit.cli.terminal import console, print_json
 
 
 def command(*, where: Where = HERE, json: bool = False) -> int:
-    """Show each pool and who holds it, what is loaded, and who waits for what.
+    """Show each pool and who holds it, what is loaded, and who waits for what; in a fleet, on every host.
 
     Parameters
     ----------
     json
         Print only JSON.
     """
-    status = where.client().call("GET", "/api/status")
+    client = where.client()
+    status = client.call("GET", "/api/status")
+    if status["host"] and not where.host:
+        status["hosts"] = client.call("GET", "/api/fleet")["hosts"]
     if json:
         print_json(status)
     else:
-        from rigfit.cli.status_view import show_status
+        from rigfit.cli.status_view import show_fleet, show_status
 
-        show_status(status, console())
+        (show_fleet if "hosts" in status else show_status)(status, console())
     return 0

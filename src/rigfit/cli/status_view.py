@@ -1,4 +1,4 @@
-"""One host's status for people."""
+"""A host's status, or a fleet's, for people."""
 
 import itertools
 from collections.abc import Mapping
@@ -18,7 +18,21 @@ Document = Mapping[str, Any]
 _HOLDER_LOOKS = (("█", "#", "blue"), ("▒", "=", "green"), ("▓", "%", "cyan"), ("░", "+", "yellow"))
 _OTHERS_LOOK = ("▞", "x", "magenta")
 _FREE_LOOK = ("·", ".", "dim")
+_HOST_STYLES = {"up": "green", "draining": "yellow", "down": "red"}
 _STATE_STYLES = {"ready": "green", "starting": "yellow", "stopping": "yellow", "sleeping": "cyan", "stopped": "dim"}
+
+
+def show_fleet(fleet: Document, screen: Console) -> None:
+    for number, host in enumerate(fleet["hosts"]):
+        status, state = host["status"], host["state"]
+        title = Text.assemble("\n" * bool(number), (host["name"], "bold reverse"), " ", (state, _HOST_STYLES[state]))
+        screen.print(title.append(f"  {host['url']}" + (f"  rigfit {status['version']}" if status else "")))
+        if status is None:
+            show_row(Text(), host["error"], screen, indent=2)
+            continue
+        if status["config_digest"] != fleet["config_digest"]:
+            screen.print(f"Its config is not the same file as {fleet['host']}'s.", style="yellow")
+        show_status(status, screen)
 
 
 def show_status(status: Document, screen: Console) -> None:
@@ -28,7 +42,7 @@ def show_status(status: Document, screen: Console) -> None:
         _show_pool(pool, screen)
         screen.print()
     models = sorted(status["models"], key=lambda model: (model["state"] == "stopped", not model["waiting"]))
-    screen.print(_table(models) if models else "The config has no models.")
+    screen.print(_table(models) if models else "No model runs here.")
     for model in models:
         if model["last_error"]:
             screen.print()

@@ -1,5 +1,6 @@
 """`rigfit unload`."""
 
+import sys
 from urllib.parse import quote
 
 from rigfit.cli.gateway_options import HERE, Where
@@ -17,7 +18,9 @@ def command(model: str | None = None, /, *, where: Where = HERE, json: bool = Fa
         Print only JSON.
     """
     path = f"/api/models/unload/{quote(model)}" if model else "/api/models/unload"
-    where.client().call("POST", path, timeout_seconds=None)
+    reply = where.client().call("POST", path, timeout_seconds=None)
+    for problem in reply.splitlines()[1:] if model else reply.get("unreached", {}).values():
+        print(f"warning: {problem}", file=sys.stderr)
     if json:
         print_json({"model": model, "state": "stopped"})
     else:

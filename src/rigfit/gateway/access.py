@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from rigfit.config import Config
+from rigfit.fleet import KEY_HEADER, fleet_keys
 from rigfit.gateway.failures import Failure
 
 _UNREGISTRABLE = (".localhost", ".local", ".lan", ".internal", ".home.arpa", ".localdomain", ".ts.net")
@@ -26,12 +27,14 @@ class Access(Enum):
     OPEN = "no key"
     MODEL = "a key; any site that CORS allows"
     OPERATE = "a key; no other site's page"
+    FLEET = "what hosts show each other"
 
 
 class Gatekeeper:
     def __init__(self, config: Config) -> None:
         self._digests = [_digest(key) for key in config.api_keys]
         self._own_keys = {key for key in (*config.api_keys, config.fleet_key) if key}
+        self._fleet_digests = [_digest(key) for key in fleet_keys(config)] if config.hosts else []
         self._cors = config.cors
         this_machine = socket.gethostname().lower()
         fleet = [_hostname(host.url) for host in config.hosts.values() if host.url]
@@ -41,15 +44,24 @@ class Gatekeeper:
     def admit(self, request: web.BaseRequest, access: Access) -> None:
         if access is Access.OPEN:
             return
+        if access is not Access.MODEL and self.comes_from_a_host(request):
+            if self._own_keys:  # with none, anybody can work out what hosts show each other
+                return
+        elif access is Access.FLEET:
+            raise Failure(401, "unauthorized: this route is for the fleet's hosts, which show each other fleetKey")
         if self._digests:
             key, automatic = _shown_key(request)
-            if not self._accepts(key):
+            if not _accepts(key, self._digests):
                 raise Failure(401, "unauthorized: invalid or missing API key")
             if automatic:  # a browser adds Basic credentials to any page's request
                 self._refuse_other_sites(request)
-        elif access is Access.OPERATE:
+        elif access is not Access.MODEL:
             self._refuse_rebinding(request)
             self._refuse_other_sites(request)
+
+    def comes_from_a_host(self, request: web.BaseRequest) -> bool:
+        key = request.headers.get(KEY_HEADER)
+        return key is not None and _accepts(key, self._fleet_digests)
 
     def holds_own_key(self, header_value: bytes) -> bool:
         """Only for requests that were admitted, so its timing tells a stranger nothing."""
@@ -77,10 +89,6 @@ class Gatekeeper:
             headers["Access-Control-Allow-Headers"] = ", ".join(allowed or _USUAL_HEADERS)
             headers["Access-Control-Max-Age"] = str(cors.max_age)
         return web.Response(status=204, headers=headers)
-
-    def _accepts(self, key: str) -> bool:
-        shown = _digest(key)  # digests are of one length, and every key is tried, so the time gives nothing away
-        return sum(hmac.compare_digest(shown, digest) for digest in self._digests) > 0
 
     def _refuse_rebinding(self, request: web.BaseRequest) -> None:
         name = _hostname(request.headers.get("Host", "localhost"))
@@ -136,6 +144,11 @@ def _key_in_authorization(value: str) -> tuple[str, bool]:
         except ValueError:
             pass
     return "", False
+
+
+def _accepts(key: str, digests: list[bytes]) -> bool:
+    shown = _digest(key)  # digests are of one length, and every key is tried, so the time gives nothing away
+    return sum(hmac.compare_digest(shown, digest) for digest in digests) > 0
 
 
 def _digest(key: str) -> bytes:

@@ -22,6 +22,8 @@ class Call:
     # Defaults live on the class, which costs a request nothing.
     keep_alive: float | None = None  # replaces the model's idle time once this call ends
     tunnel: Tunnel | None = None  # makes it a WebSocket
+    forwarded = False  # another host of the fleet passed it on
+    host = b""  # this one, when it serves the call as a host of a fleet
     id = 0
     model = ""  # the destination's name
     status = 0  # the backend's
@@ -86,6 +88,8 @@ class Call:
 
     def start(self, status: int, headers: Headers, length: int | None) -> None:
         self.status = status
+        if self.host:
+            headers.append((b"x-rigfit-host", self.host))
         self.reply_headers = headers
         self.receiver.start(status, headers, length)
 

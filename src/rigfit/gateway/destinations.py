@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from rigfit.config import Entry, Filters, Peer, Timeouts
-from rigfit.gateway.connection import BackendError, NoAnswer, Unreachable
+from rigfit.gateway.connection import BackendError, NoAnswer, NotDelivered, Unreachable
 from rigfit.gateway.failures import Failure
 from rigfit.gateway.forwarding import Forwarding
 from rigfit.runtime import Refusal, Supervisor
@@ -79,13 +79,14 @@ class LocalModel:
         try:
             return await self._supervisor.acquire(self.name, no_evict=no_evict)
         except Refusal as refusal:
-            raise Failure(refusal.status, refusal.message, refusal.code, refusal.retry_after) from None
+            raise Failure(refusal.status, refusal.message, refusal.code, refusal.retry_after, untouched=True) from None
 
     def failure(self, error: BackendError) -> Failure:
         if isinstance(error, Unreachable):
             self._supervisor.suspect(self.name)
         message = f"the engine of {self.name} failed: {error}. `rigfit logs {self.name}` shows what it said."
-        return Failure(504 if isinstance(error, NoAnswer) else 502, message)
+        untouched = isinstance(error, Unreachable | NotDelivered)
+        return Failure(504 if isinstance(error, NoAnswer) else 502, message, untouched=untouched)
 
 
 @dataclass(slots=True)
@@ -100,6 +101,10 @@ class FixedAddress:
 
     def release(self, keep_alive: float | None = None) -> None:
         pass
+
+
+ELSEWHERE = FixedAddress("")
+"""Stands for the Address of a model that is ready on another host of the fleet."""
 
 
 class PeerModel:

@@ -31,10 +31,13 @@ _KINDS = {
 
 
 class Failure(Exception):
-    """Raised anywhere below a route to answer with an error."""
+    """Raised anywhere below a route to answer with an error. `untouched` says that no engine saw the request."""
 
-    def __init__(self, status: int, message: str, code: str = "", retry_after: float | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, code: str = "", retry_after: float | None = None, *, untouched: bool = False
+    ) -> None:
         super().__init__(message)
+        self.untouched = untouched
         self.status = status
         self.message = message.encode(errors="replace").decode()  # it may quote bytes that were never text
         self.kind, usual_code = _KINDS.get(status) or _KINDS[500 if status >= 500 else 400]

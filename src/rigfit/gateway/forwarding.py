@@ -30,6 +30,7 @@ class Forwarding:
     key: str = ""  # shown in place of the client's
     hides_browser: bool = False
     model_name: str = ""
+    own_lines: bytes = b""  # they come before the client's, so that they count
 
     def header_lines(self, headers: RawHeaders, client: str, authority: str, *, own_host: bool, plain: bool) -> bytes:
         """`plain` asks for a reply that is not compressed. aiohttp's parser has refused any line break in `headers`."""
@@ -49,7 +50,8 @@ class Forwarding:
         host = special.get(b"host") if self.keeps_host and not own_host else None
         route = special[b"x-forwarded-for"] + b", " if b"x-forwarded-for" in special else b""
         first = b"Host: %b\r\nX-Forwarded-For: %b%b\r\n" % (host or authority.encode(), route, client.encode())
-        return b"".join((first, *lines, _encoding_lines(special, plain), self._key_lines() if self.key else b""))
+        last = _encoding_lines(special, plain) + (self._key_lines() if self.key else b"")
+        return b"".join((first, self.own_lines, *lines, last))
 
     def _key_lines(self) -> bytes:
         if _CONTROL.search(self.key):

@@ -3,18 +3,22 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
 from aiohttp import web
 
+from rigfit import __version__
 from rigfit.config import Capabilities, Config, Entry
+from rigfit.fleet import config_digest
 from rigfit.gateway.access import Gatekeeper
 from rigfit.gateway.activity import Activity
 from rigfit.gateway.asking import Answer
 from rigfit.gateway.bodies import Asked
 from rigfit.gateway.broadcast import Broadcast
 from rigfit.gateway.call import Call
+from rigfit.gateway.hosts.membership import Membership
 from rigfit.gateway.inflight import Inflight
-from rigfit.gateway.listing import capabilities_of, model_states
+from rigfit.gateway.listing import capabilities_of, model_states, own_model
 from rigfit.gateway.names import Names, destinations
 from rigfit.gateway.peers import Peers
 from rigfit.gateway.performance import Performance
@@ -37,21 +41,25 @@ class Gateway:
         self.logs = self.supervisor.logs
         self.gatekeeper = Gatekeeper(config)
         self.events = Broadcast()
-        self.names = Names(self.supervisor)
+        self.fleet = Membership(self.supervisor, lambda entry: own_model(self, entry, entry.id), self._fleet_changed)
+        self.names = Names(self.supervisor, self.fleet)
         self.peers = Peers(self._bind_names, self.logs.warn)
         self.inflight = Inflight(config, self.events)
         self.activity = Activity(config, self.events, self.logs.warn)
         self.tallies = Tallies()
         self.activity.observers.append(self.tallies.observe)
-        self.relay = Relay(self.supervisor, self.inflight, self.activity.record)
+        self.relay = Relay(self.supervisor, self.fleet, self.inflight, self.activity.record)
         self.performance = Performance()
         self.reported = Reported(self.supervisor)
         self.tunnels: set[Tunnel] = set()
         self._hardware = hardware
+        self._config_digest = ""
+        self._strangers: dict[str, tuple[str, ...]] = {}
         self._announcement: asyncio.Handle | None = None
 
     async def start(self) -> None:
         self.names.profile = self.config.startup_profile
+        self.fleet.drain.recall()
         self._adopt(self.config)
         self.supervisor.subscribe(self._model_changed)
         await self.supervisor.start()
@@ -69,6 +77,7 @@ class Gateway:
         await asyncio.gather(*(tunnel.close(GOING_AWAY) for tunnel in self.tunnels))
 
     async def close(self) -> None:
+        await self.fleet.close()
         self.peers.configure({})
         self.performance.configure(None)
         self.relay.close_connections()
@@ -80,6 +89,10 @@ class Gateway:
         """What stands in for the probe, if anything does."""
         host = self.config.hosts.get(self.host or "")
         return self._hardware or (host.hardware if host else None) or self.config.hardware
+
+    def status(self) -> dict[str, Any]:
+        about = {"version": __version__, "config_files": self.config.files, "config_digest": self._config_digest}
+        return self.supervisor.status() | about | {"draining": self.fleet.drain.active}
 
     def capabilities(self, entry: Entry) -> Capabilities:
         return capabilities_of(entry, self.supervisor.plan(entry.id), self.reported.about(entry))
@@ -114,19 +127,31 @@ class Gateway:
         self.performance.configure(config.performance_every)
         self.peers.configure(config.peers)
         self.relay.close_connections()
+        self._config_digest = config_digest(config.files)
+        self.fleet.configure(config)
         self._bind_names()
         for finding in config.findings:
             log = {"error": self.logs.error, "warning": self.logs.warn, "note": self.logs.info}[finding.severity]
             log(describe_finding(finding))
 
     def _bind_names(self) -> None:
-        known = destinations(self.config, self.supervisor, self.peers, self.gatekeeper.holds_own_key)
+        known = destinations(self.config, self.supervisor, self.peers, self.fleet, self.gatekeeper.holds_own_key)
         self.names.configure(self.config, known)
         self._announce_soon()
 
     def _model_changed(self, model: str) -> None:
         self.reported.state_changed(model)
+        self.fleet.offer_soon()
         self._announce_soon()
+
+    def _fleet_changed(self) -> None:
+        strangers = {model: offer.aliases for model, offer in self.fleet.strangers().items()}
+        if strangers != self._strangers:
+            self._strangers = strangers
+            self._bind_names()
+        if self.fleet.has_others:
+            self.events.publish("fleetChanged", {name: view.state for name, view in self.fleet.roster.views.items()})
+            self._announce_soon()
 
     def _announce_soon(self) -> None:
         if self.events.listeners and self._announcement is None:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 Listed = dict[str, Any]
 
 _LOADED = ("starting", "ready", "stopping")
+_PASSED_ON = ("architecture", "capabilities", "context_length", "context_window", "supported_parameters")
 
 
 def capabilities_of(entry: Entry, plan: Plan | None, reported: Capabilities | None) -> Capabilities:
@@ -59,6 +60,7 @@ def capability_flags(can: Capabilities) -> dict[str, bool]:
 def list_models(gateway: "Gateway") -> list[Listed]:
     config = gateway.config
     listed = {entry["id"]: entry for entry in _peer_models(gateway)}
+    listed |= {model: offer.listing for model, offer in gateway.fleet.strangers().items() if not offer.unlisted}
     for entry in config.models.values():
         if not entry.unlisted:
             names = (entry.id, *(entry.aliases if config.include_aliases_in_list else ()))
@@ -79,10 +81,22 @@ def list_models(gateway: "Gateway") -> list[Listed]:
 
 
 def local_model(gateway: "Gateway", entry: Entry, name: str) -> Listed:
+    """A model of the config. In a fleet, the host that runs it knows best what it can do."""
+    listed = own_model(gateway, entry, name)
+    if offer := gateway.fleet.offer_from_home(entry.id):
+        listed |= {key: offer.listing[key] for key in (*_PASSED_ON, "voices") if key in offer.listing}
+        listed["status"] = {"value": "loaded" if offer.state in _LOADED else "unloaded"}
+        if "context_length" in listed:
+            listed["meta"]["n_ctx"] = listed["context_length"]
+    return listed
+
+
+def own_model(gateway: "Gateway", entry: Entry, name: str) -> Listed:
     details: Listed = {"type": "model"} if name == entry.id else {"type": "alias", "modelID": entry.id}
     if name == entry.id and entry.aliases:
         details["aliases"] = entry.aliases
-    listed = _entry(name, _is_loaded(gateway, entry.id), {**entry.metadata, **details}, entry.name, entry.description)
+    loaded = gateway.supervisor.state(entry.id) in _LOADED
+    listed = _entry(name, loaded, {**entry.metadata, **details}, entry.name, entry.description)
     _add_capabilities(listed, gateway.capabilities(entry))
     return listed
 
@@ -93,7 +107,7 @@ def model_states(gateway: "Gateway") -> list[Listed]:
     for model, entry in sorted(gateway.config.models.items()):
         can = gateway.capabilities(entry)
         optional = {"aliases": entry.aliases, "capabilities": capability_flags(can), "context_length": can.context}
-        state = {"name": entry.name, "description": entry.description, "state": gateway.supervisor.state(model)}
+        state = {"name": entry.name, "description": entry.description, "state": _state(gateway, model)}
         states.append(
             {"id": model, **state, "unlisted": entry.unlisted, "peerID": ""}
             | {key: value for key, value in optional.items() if value}
@@ -107,13 +121,17 @@ def _peer_models(gateway: "Gateway") -> Iterator[Listed]:
     for peer in gateway.config.peers:
         for model, theirs in gateway.peers.models(peer).items():
             ours = _entry(f"{peer}/{model}", False, {"type": "peer", "peerID": peer}, f"{peer}: {model}")
-            passed_on = ("architecture", "capabilities", "context_length", "context_window", "supported_parameters")
-            yield ours | {key: theirs[key] for key in passed_on if key in theirs}
+            yield ours | {key: theirs[key] for key in _PASSED_ON if key in theirs}
 
 
 def _is_loaded(gateway: "Gateway", name: str) -> bool:
     model = gateway.config.aliases.get(name, name)
-    return model in gateway.config.models and gateway.supervisor.state(model) in _LOADED
+    return model in gateway.config.models and _state(gateway, model) in _LOADED
+
+
+def _state(gateway: "Gateway", model: str) -> str:
+    offer = gateway.fleet.offer_from_home(model)
+    return offer.state if offer else gateway.supervisor.state(model)
 
 
 def _entry(model: str, loaded: bool, meta: Mapping[str, Any], name: str = "", description: str = "") -> Listed:

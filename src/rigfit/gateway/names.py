@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rigfit.config import Config, Selector
+from rigfit.config import Config, Entry, Selector
 from rigfit.gateway.destinations import Destination, LocalModel, PeerModel
 from rigfit.gateway.failures import Failure
+from rigfit.gateway.hosts.membership import Membership
 from rigfit.gateway.peers import Peers
 from rigfit.runtime import Supervisor
 
@@ -19,10 +20,11 @@ class Choice(NamedTuple):
     name: str  # after pins and selectors; the backend and the filters see this one
     no_evict: bool = False
     spilled_by: str | None = None  # the selector that counts this request
+    spread: bool = False  # other hosts of the fleet may serve it
 
 
 def destinations(
-    config: Config, supervisor: Supervisor, peers: Peers, holds_own_key: Callable[[bytes], bool]
+    config: Config, supervisor: Supervisor, peers: Peers, fleet: Membership, holds_own_key: Callable[[bytes], bool]
 ) -> dict[str, Destination]:
     """The one place where a name is tied to where it is served."""
     local = {name: LocalModel(entry, supervisor, holds_own_key) for name, entry in config.models.items()}
@@ -31,19 +33,26 @@ def destinations(
         for peer_id, peer in config.peers.items()
         for model in peers.models(peer_id)
     ]
+    strangers = {
+        name: LocalModel(Entry(model), supervisor, holds_own_key)
+        for model, offer in fleet.strangers().items()
+        for name in (*offer.aliases, model)
+    }
     offers = Counter(model for model, _ in remote)
     return {
         **{model: destination for model, destination in remote if offers[model] == 1},
         **{destination.name: destination for _, destination in remote},
+        **strangers,
         **{alias: local[name] for alias, name in config.aliases.items()},
         **local,
     }
 
 
 class Names:
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: Supervisor, fleet: Membership) -> None:
         self.profile: str | None = None
         self._supervisor = supervisor
+        self._fleet = fleet
         self._config = Config()
         self._choices: dict[str, Choice] = {}
         self._open: Counter[tuple[str, str]] = Counter()  # requests, by selector and target
@@ -51,7 +60,11 @@ class Names:
 
     def configure(self, config: Config, known: dict[str, Destination]) -> None:
         self._config = config
-        self._choices = {name: Choice(destination, name) for name, destination in known.items()}
+        in_fleet = self._fleet.has_others
+        self._choices = {
+            name: Choice(destination, name, spread=in_fleet and isinstance(destination, LocalModel))
+            for name, destination in known.items()
+        }
         if self.profile not in config.profiles:
             self.profile = None
 
@@ -76,8 +89,16 @@ class Names:
                 return choice, count
         raise self.unknown(segments[0], "model not found")
 
-    def destination(self, name: str) -> Destination:
-        return self._choices[name].destination
+    def anywhere(self, name: str) -> Choice:
+        """By ID or alias, on any host."""
+        return self._choices[self.local_id(name)]
+
+    def here(self, name: str) -> Choice:
+        """By ID or alias, on this host alone."""
+        entry = self._config.models.get(self._config.aliases.get(name, name))
+        if entry is None or not self._supervisor.belongs_here(entry):
+            raise Failure(404, f"{name[:_LONGEST_NAME_SHOWN]!r} does not run on this host", untouched=True)
+        return self._choices[name]._replace(spread=False)
 
     def local_id(self, name: str) -> str:
         model = self._config.aliases.get(name, name)
@@ -141,12 +162,17 @@ class Names:
         return chosen._replace(spilled_by=name)
 
     def _state(self, target: Choice) -> str:
+        if offer := target.spread and self._fleet.offer_from_home(target.destination.name):
+            return offer.state
         local = isinstance(target.destination, LocalModel)
         return self._supervisor.state(target.destination.name) if local else "elsewhere"
 
     def _price(self, target: Choice) -> tuple[bool, tuple[float, int], bool]:
-        local = isinstance(target.destination, LocalModel)
-        price = self._supervisor.eviction_price(target.destination.name) if local else None
+        price: tuple[float, int] | None = None
+        if offer := target.spread and self._fleet.offer_from_home(target.destination.name):
+            price = (offer.evicts, offer.evicts)
+        elif target.destination.name in self._config.models:
+            price = self._supervisor.eviction_price(target.destination.name)
         return price is None, price or (0, 0), self._state(target) != "ready"
 
 

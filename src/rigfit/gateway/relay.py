@@ -3,16 +3,19 @@
 import asyncio
 from collections.abc import Callable
 from time import monotonic
+from urllib.parse import quote
 
 from aiohttp import web
 
 from rigfit.config import Timeouts
 from rigfit.gateway.backend import Backend
 from rigfit.gateway.call import Call
-from rigfit.gateway.connection import STALL_SECONDS, BackendError, ClientStalled
-from rigfit.gateway.destinations import Address, Destination, Hold
+from rigfit.gateway.connection import STALL_SECONDS, BackendError, ClientStalled, Receiver
+from rigfit.gateway.destinations import ELSEWHERE, Address, Destination, Hold
 from rigfit.gateway.failures import CLIENT_LEFT, Failure
 from rigfit.gateway.forwarding import refuse_private, rewrite
+from rigfit.gateway.hosts.dispatch import Dispatch
+from rigfit.gateway.hosts.membership import Membership
 from rigfit.gateway.inflight import Inflight
 from rigfit.gateway.loading import LoadingReply
 from rigfit.gateway.names import Choice
@@ -21,11 +24,15 @@ from rigfit.runtime import Supervisor
 
 
 class Relay:
-    def __init__(self, supervisor: Supervisor, inflight: Inflight, record: Callable[[Call], None]) -> None:
+    def __init__(
+        self, supervisor: Supervisor, fleet: Membership, inflight: Inflight, record: Callable[[Call], None]
+    ) -> None:
         self._supervisor = supervisor
         self._inflight = inflight
         self._record = record
         self._backends: dict[tuple[str, str], Backend] = {}
+        self._host = quote(supervisor.host or "").encode()
+        self.dispatch = Dispatch(fleet, self)
 
     async def answer(
         self, call: Call, choice: Choice, reply: ClientReply, *, unheld: Address | None = None
@@ -49,17 +56,13 @@ class Relay:
         With `unheld`, the call goes straight there: it is not queued, counted or recorded, and is no use of the model.
         """
         if unheld is not None:
-            return await self._deliver(call, choice, unheld)
-        destination = choice.destination
-        call.model = destination.name
+            return await (
+                self.dispatch.watch(call, choice) if unheld is ELSEWHERE else self.deliver(call, choice, unheld, call)
+            )
+        call.model = choice.destination.name
         self._inflight.add(call)
         try:
-            hold = destination.try_acquire() or await self._wait(call, choice)
-            hold.on_revoke, hold.progress = call.revoke, call.progress
-            try:
-                await self._deliver(call, choice, hold)
-            finally:
-                hold.release(call.keep_alive)
+            await (self.dispatch.send(call, choice) if choice.spread else self.serve(call, choice))
         except asyncio.CancelledError:
             if not (call.interruption and call.task and call.task.uncancel() == 0):
                 self._failed(call, Failure(CLIENT_LEFT, "the client left"))
@@ -73,9 +76,19 @@ class Relay:
             if call.method == "POST":
                 self._record(call)
 
-    async def _deliver(self, call: Call, choice: Choice, address: Address) -> None:
+    async def serve(self, call: Call, choice: Choice) -> None:
+        """On this very Destination, and no other host."""
+        hold = choice.destination.try_acquire() or await self._wait(call, choice)
+        hold.on_revoke, hold.progress, call.host = call.revoke, call.progress, self._host
+        try:
+            await self.deliver(call, choice, hold, call)
+        finally:
+            call.host = b""
+            hold.release(call.keep_alive)
+
+    async def deliver(self, call: Call, choice: Choice, address: Address, receiver: Receiver) -> None:
         destination, forwarding = choice.destination, choice.destination.forwarding
-        if call.asked.carrier == "path" and address.private_paths:
+        if address.private_paths and (call.asked.carrier == "path" or call.forwarded):
             refuse_private(call.target, address.private_paths)
         backend_name = address.served_name or forwarding.model_name or choice.name
         target, body = rewrite(call, choice.name, backend_name, destination.filters)
@@ -84,7 +97,7 @@ class Relay:
         lines = forwarding.header_lines(call.headers, call.client, backend.authority, own_host=backend.tls, plain=plain)
         try:
             if call.tunnel is None:
-                await backend.send(call.method, target, lines, body, call)
+                await backend.send(call.method, target, lines, body, receiver)
             else:
                 await call.tunnel.run(address.url.rstrip("/") + target, lines, backend_name, destination.timeouts)
         except BackendError as error:

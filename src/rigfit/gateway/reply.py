@@ -16,6 +16,9 @@ from rigfit.gateway.connection import Headers
 CORS = web.RequestKey("cors", dict[str, str])
 """The CORS headers that the answer to a request with an Origin must carry."""
 
+LAST = web.RequestKey("last", bool)
+"""Set on a request whose connection must close after it, because the gateway may soon stop."""
+
 EVENT_STREAM: Headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 HOP_BY_HOP = frozenset(
@@ -46,7 +49,7 @@ class ClientReply:
         self._request = request
         self._protocol = request.protocol
         self._transport = request.transport
-        self._keep_alive = request.keep_alive
+        self._keep_alive = request.keep_alive and LAST not in request
         self._chunked = False
         self._head = b""
         self._size = 0

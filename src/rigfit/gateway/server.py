@@ -14,13 +14,15 @@ from rigfit.gateway.access import Access
 from rigfit.gateway.address import BACKLOG, Listen, is_private
 from rigfit.gateway.failures import CLIENT_LEFT, Failure
 from rigfit.gateway.gateway import Gateway
-from rigfit.gateway.reply import CORS
+from rigfit.gateway.hosts.remote import pass_to_host
+from rigfit.gateway.reply import CORS, LAST
 from rigfit.gateway.routes import ROUTES
 from rigfit.gateway.routing import RouteTable
 
 MAX_HEADERS = 128
 MAX_LINE_BYTES = 32 * 1024
 
+_STRAGGLER_SECONDS = 0.3  # for the requests on connections that were accepted a moment before an update
 _TABLE = RouteTable(ROUTES)
 _QUIET = logging.Logger("rigfit.gateway")
 """aiohttp logs a traceback for each malformed request, which it has already answered with 400."""
@@ -34,6 +36,7 @@ class Server:
         self._listener = listener
         self._tls = tls
         self._accepting: asyncio.Server | None = None
+        self._closing = False
         self._http = web.Server(
             self._handle,
             handler_cancellation=True,
@@ -59,9 +62,13 @@ class Server:
 
     async def drain(self, seconds: float) -> None:
         """Take no more requests, and give those in progress this long to end."""
+        self._closing = True
+        self._gateway.fleet.leave()
         if self._accepting:
             self._accepting.close()
         try:
+            if self._gateway.fleet.drain.active:
+                await asyncio.sleep(_STRAGGLER_SECONDS)
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await self._gateway.end_streams()
@@ -74,6 +81,8 @@ class Server:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         began, status, size = monotonic(), CLIENT_LEFT, 0
+        if last := self._closing or self._gateway.fleet.drain.active:
+            request[LAST] = True
         try:
             try:
                 response = await self._route(request)
@@ -86,6 +95,8 @@ class Server:
                 response = self._report(bug).as_response("")
             if not response.prepared:
                 response.headers.update(request.get(CORS, {}))
+                if last:
+                    response.force_close()
             status, size = response.status, response.body_length or response.content_length or 0
             return response
         finally:
@@ -103,11 +114,15 @@ class Server:
             return _TABLE.refusal(path)
         route, rest = found
         origin = request.headers.get("Origin")
-        if origin is not None and route.access is not Access.OPERATE:
+        if origin is not None and route.access in (Access.OPEN, Access.MODEL):
             request[CORS] = gatekeeper.cors_headers(origin)  # so that a page can read a 401 too
         gatekeeper.admit(request, route.access)
         if origin is not None:
             request[CORS] = gatekeeper.cors_headers(origin)
+        if route.access is Access.OPERATE and (host := request.query.get("host")) and host != self._gateway.host:
+            if gatekeeper.comes_from_a_host(request):
+                raise Failure(400, "a host answers another for itself alone")
+            return await pass_to_host(self._gateway.fleet, request, host)
         return await route.handler(self._gateway, request, rest)
 
     def _report(self, bug: Exception) -> Failure:

@@ -255,7 +255,9 @@ class Supervisor:
         )
 
     def status(self) -> dict[str, Any]:
-        models = [self.model_status(model) for model in self._scheduler.slots]
+        elsewhere = {entry.id for entry in self.config.models.values() if not self.belongs_here(entry)}
+        shown = (model for model in self._scheduler.slots if model not in elsewhere or self.state(model) != "stopped")
+        models = [self.model_status(model) for model in shown]
         return {
             "host": self.host,
             "paused": self.paused,

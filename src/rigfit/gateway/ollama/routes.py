@@ -19,6 +19,7 @@ from rigfit.gateway.listing import Listed, list_models, local_model
 from rigfit.gateway.ollama import cards, questions, replies, wire
 from rigfit.gateway.ollama.questions import Question
 from rigfit.gateway.ollama.replies import Json, Moments, Piece
+from rigfit.gateway.operations import load
 from rigfit.gateway.reply import ClientReply
 from rigfit.gateway.routing import Route
 from rigfit.gateway.timestamps import rfc3339
@@ -238,11 +239,7 @@ async def _load_or_unload(gateway: Gateway, asked: wire.Named, name: str) -> str
     except Failure as failure:
         raise _in_ollamas_words(gateway, asked, name, failure) from None
     try:
-        hold = choice.destination.try_acquire()
-        if hold is None and seconds != 0:
-            hold = await choice.destination.acquire(no_evict=choice.no_evict)
-        if hold:
-            hold.release(seconds)
+        await load(gateway, choice, seconds)
     finally:
         gateway.names.done(choice)
     return "unload" if seconds == 0 else "load"

@@ -1,7 +1,19 @@
 """Every route, in one table. Each module lists its own as ROUTES; `docs/api.md` describes them."""
 
 from rigfit.gateway.ollama import routes as ollama
-from rigfit.gateway.routes import catalog, history, inference, machine, metrics, operate, passthrough, realtime, streams
+from rigfit.gateway.routes import (
+    catalog,
+    fleet,
+    history,
+    inference,
+    loans,
+    machine,
+    metrics,
+    operate,
+    passthrough,
+    realtime,
+    streams,
+)
 
 ROUTES = (
     *inference.ROUTES,
@@ -9,6 +21,8 @@ ROUTES = (
     *passthrough.ROUTES,
     *catalog.ROUTES,
     *operate.ROUTES,
+    *fleet.ROUTES,
+    *loans.ROUTES,
     *streams.ROUTES,
     *history.ROUTES,
     *machine.ROUTES,

@@ -38,7 +38,7 @@ def _forward_to(path: str) -> Handler:
         choice = gateway.names.resolve(asked.model)
         try:
             only_if_ready = path == "/props" and request.query.get("autoload", "").lower() in ("false", "0")
-            unheld = ready_address(choice) if only_if_ready else None
+            unheld = ready_address(gateway, choice) if only_if_ready else None
             return await gateway.relay.answer(call, choice, reply, unheld=unheld)
         finally:
             gateway.names.done(choice)

@@ -15,13 +15,20 @@ from rigfit.hardware import hardware_snapshot
 _OLLAMA_API_VERSION = "0.12.6"
 """Ollama's clients read `version` as Ollama's own, and refuse a low one: VS Code's Copilot wants 0.6.4."""
 
+_GREETING = (  # some of Ollama's clients look for its own words here
+    "rigfit is running. GET /v1/models lists its models, and /ui/ is its dashboard.\n"
+    "For clients that speak only Ollama's API: Ollama is running\n"
+)
+
 
 async def _health(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
     return web.Response(text="OK")
 
 
 async def _home(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
-    return web.Response(text="rigfit is running. GET /v1/models lists its models.\n")
+    if "text/html" in request.headers.get("Accept", ""):
+        return web.Response(status=302, headers={"Location": "ui/"})
+    return web.Response(text=_GREETING)
 
 
 async def _version(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:

@@ -1,5 +1,6 @@
 """Seeing what runs, and loading, unloading, pausing and cancelling."""
 
+import math
 import shlex
 from urllib.parse import unquote, urlsplit
 
@@ -7,18 +8,28 @@ from aiohttp import web
 
 from rigfit.config import Entry, mask, mask_argv, split_command, with_port
 from rigfit.gateway.access import refuse_planted_link
-from rigfit.gateway.failures import json_response
+from rigfit.gateway.failures import Failure, json_response
 from rigfit.gateway.gateway import Gateway
+from rigfit.gateway.hosts.remote import call_hosts
+from rigfit.gateway.operations import load, unload
 from rigfit.gateway.routing import Route
 from rigfit.runtime import ModelStatus
 
-_DONE = {"msg": "ok"}
+_DONE: dict[str, object] = {"msg": "ok"}
 
 
 async def _running(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
     entries = sorted(gateway.config.models.values(), key=lambda entry: entry.id)
     running = [entry for entry in entries if gateway.supervisor.state(entry.id) not in ("stopped", "sleeping")]
-    return json_response({"running": [_describe(gateway, entry) for entry in running]})
+    described = [_describe(gateway, entry) for entry in running]
+    if gateway.fleet.has_others and _is_for_the_fleet(gateway, request):
+        answers = await call_hosts(gateway.fleet, gateway.fleet.roster.links, "GET", "/running")
+        described += [model for answer in answers.values() if isinstance(answer, dict) for model in answer["running"]]
+    return json_response({"running": described})
+
+
+def _is_for_the_fleet(gateway: Gateway, request: web.BaseRequest) -> bool:
+    return not (request.query.get("host") or gateway.gatekeeper.comes_from_a_host(request))
 
 
 def _describe(gateway: Gateway, entry: Entry) -> dict[str, object]:
@@ -31,7 +42,7 @@ def _describe(gateway: Gateway, entry: Entry) -> dict[str, object]:
         "ttl": entry.ttl,
         "name": entry.name,
         "description": entry.description,
-    }
+    } | ({"host": gateway.host} if gateway.host else {})
 
 
 def _command(entry: Entry, status: ModelStatus, secrets: frozenset[str]) -> str:
@@ -46,38 +57,48 @@ def _command(entry: Entry, status: ModelStatus, secrets: frozenset[str]) -> str:
 
 
 async def _status(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
-    return json_response(gateway.supervisor.status())
+    return json_response(gateway.status())
 
 
 async def _unload_by_link(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
     refuse_planted_link(request)
-    await gateway.supervisor.unload(None)
+    await unload(gateway, None, everywhere=_is_for_the_fleet(gateway, request))
     return web.Response(text="OK")
 
 
 async def _unload_all(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
-    await gateway.supervisor.unload(None)
-    return json_response(_DONE)
+    unreached = await unload(gateway, None, everywhere=_is_for_the_fleet(gateway, request))
+    return json_response(_DONE | ({"unreached": unreached} if unreached else {}))
 
 
 async def _unload(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.Response:
-    await gateway.supervisor.unload(gateway.names.local_id(unquote(rest)))
-    return web.Response(text="OK")
+    model = gateway.names.local_id(unquote(rest))
+    unreached = await unload(gateway, model, everywhere=_is_for_the_fleet(gateway, request))
+    return web.Response(text="\n".join(["OK", *unreached.values()]))
 
 
 async def _load(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.Response:
     model = gateway.names.local_id(unquote(rest))
-    (await gateway.names.destination(model).acquire(no_evict=False)).release()
-    return json_response({"model": model, "state": "ready"})
+    choice = gateway.names.anywhere(model) if _is_for_the_fleet(gateway, request) else gateway.names.here(model)
+    try:
+        keep_alive = float(request.query["keep_alive"]) if "keep_alive" in request.query else None
+    except ValueError:
+        keep_alive = math.nan
+    if keep_alive is not None and not math.isfinite(keep_alive):
+        raise Failure(400, "keep_alive must be a number of seconds")
+    host = await load(gateway, choice, keep_alive)
+    return json_response({"model": model, "state": "ready"} | ({"host": host} if host else {}))
 
 
 async def _pause(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
     await gateway.supervisor.pause()
+    gateway.fleet.offer_now()
     return json_response(_DONE)
 
 
 async def _resume(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
     gateway.supervisor.resume()
+    gateway.fleet.offer_now()
     return json_response(_DONE)
 
 

@@ -8,7 +8,7 @@ from aiohttp import web
 from rigfit.gateway.access import Access
 from rigfit.gateway.bodies import Asked, read_body
 from rigfit.gateway.call import Call
-from rigfit.gateway.destinations import Address
+from rigfit.gateway.destinations import ELSEWHERE, Address
 from rigfit.gateway.failures import Failure
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.names import Choice
@@ -20,10 +20,11 @@ _MONITORING = re.compile(r"(/v1)?/(metrics|healthz?|health/\w+|readyz?|livez|pin
 _MAX_NAME_SEGMENTS = 16
 
 
-def ready_address(choice: Choice) -> Address:
-    address = choice.destination.peek()
+def ready_address(gateway: Gateway, choice: Choice) -> Address:
+    address, model = choice.destination.peek(), choice.destination.name
+    if address is None and choice.spread and gateway.fleet.where(model, "ready"):
+        return ELSEWHERE
     if address is None:
-        model = choice.destination.name
         raise Failure(409, f"the model {model} is not loaded, and this request does not load it: `rigfit load` does")
     return address
 
@@ -33,7 +34,7 @@ async def pass_socket(gateway: Gateway, call: Call, choice: Choice, tunnel: Tunn
     gateway.tunnels.add(tunnel)
     try:
         held = load and not choice.destination.ignores_websockets
-        await gateway.relay.send(call, choice, unheld=None if held else ready_address(choice))
+        await gateway.relay.send(call, choice, unheld=None if held else ready_address(gateway, choice))
     except Failure as failure:
         if tunnel.client is None:
             raise
@@ -61,9 +62,9 @@ async def _pass(
         return await pass_socket(gateway, Call.of(request, asked, path, b"", reply), choice, tunnel, load)
     call = Call.of(request, asked, path, await read_body(request, gateway.config.max_request_bytes), reply)
     if request.method in ("GET", "HEAD") and _watches(request, path):
-        return await gateway.relay.answer(call, choice, reply, unheld=ready_address(choice))
+        return await gateway.relay.answer(call, choice, reply, unheld=ready_address(gateway, choice))
     if not load:
-        ready_address(choice)
+        ready_address(gateway, choice)
     return await gateway.relay.answer(call, choice, reply)
 
 

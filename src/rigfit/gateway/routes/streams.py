@@ -9,6 +9,7 @@ from aiohttp import web
 from rigfit.gateway.broadcast import Send, Unsubscribe, event
 from rigfit.gateway.failures import Failure
 from rigfit.gateway.gateway import Gateway
+from rigfit.gateway.hosts.remote import pass_to_host
 from rigfit.gateway.listing import model_states
 from rigfit.gateway.reply import EVENT_STREAM
 from rigfit.gateway.routing import Route
@@ -31,12 +32,23 @@ def _log_named(gateway: Gateway, name: str) -> LogStream:
     return own[name] if name in own else logs.model(model)
 
 
-async def _logs(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.Response:
+def _keeper_of(gateway: Gateway, request: web.BaseRequest, name: str) -> str | None:
+    """The other host that has a model's log, unless the request says which host it means."""
+    model = gateway.config.aliases.get(name, name)
+    settled = request.query.get("host") or gateway.gatekeeper.comes_from_a_host(request)
+    return gateway.fleet.home(model) if model in gateway.config.models and not settled else None
+
+
+async def _logs(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.StreamResponse:
+    if host := _keeper_of(gateway, request, unquote(rest)):
+        return await pass_to_host(gateway.fleet, request, host)
     history = _log_named(gateway, unquote(rest)).history()
     return web.Response(body=history, content_type="text/plain", charset="utf-8", headers=_NO_SNIFFING)
 
 
 async def _log_stream(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.StreamResponse:
+    if host := _keeper_of(gateway, request, unquote(rest)):
+        return await pass_to_host(gateway.fleet, request, host)
     log = _log_named(gateway, unquote(rest))
 
     def subscribe(send: Send) -> Iterator[Unsubscribe]:

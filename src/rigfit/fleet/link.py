@@ -1,0 +1,73 @@
+"""One host's calls to another's operating routes. The other answers for itself alone, and passes nothing on."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from rigfit.errors import RigfitError
+from rigfit.fleet.keys import KEY_HEADER
+
+
+class HostError(RigfitError):
+    """The other host could not be reached, or broke off."""
+
+
+class HostRefused(HostError):
+    """The other host answered with an error."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    host: str
+    url: str
+    key: str = field(repr=False)
+
+    async def call(self, method: str, path: str, body: bytes = b"") -> Any:
+        """The reply, decoded if it is JSON. `Roster.call` adds the limit that this lacks."""
+        async with self.open(method, path, body) as response:
+            data = await response.read()
+            is_json = response.content_type == "application/json"
+            return msgspec.json.decode(data) if is_json else data.decode(errors="replace")
+
+    @asynccontextmanager
+    async def open(self, method: str, path: str, body: bytes = b"") -> AsyncIterator[aiohttp.ClientResponse]:
+        """On a connection of its own, which closes with the block. `path` is percent-encoded. Raises HostError."""
+        if not self.url:
+            raise HostError(f"it has no url in the config (hosts.{self.host}.url)")
+        try:
+            async with (
+                aiohttp.ClientSession(headers={KEY_HEADER: self.key}, timeout=aiohttp.ClientTimeout()) as session,
+                session.request(
+                    method, URL(self.url.rstrip("/") + path, encoded=True), data=body or None, allow_redirects=False
+                ) as response,
+            ):
+                if response.status >= 300:
+                    raise self._refusal(response.status, await response.read())
+                yield response
+        except aiohttp.ClientConnectorError as error:
+            plain = type(error) is aiohttp.ClientConnectorError and error.errno
+            reason = os.strerror(error.errno or 0) if plain else error.os_error
+            raise HostError(f"cannot connect to {error.host}:{error.port}: {reason}") from None
+        except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError):
+            raise HostError("it closed the connection") from None
+        except (aiohttp.ClientError, ValueError) as error:
+            raise HostError(f"{self.url} does not answer as rigfit does: {error}") from None
+
+    def _refusal(self, status: int, body: bytes) -> HostError:
+        if status == 401:
+            return HostError("it refuses this host's key: give both the same fleetKey")
+        with suppress(ValueError, LookupError, TypeError):
+            error = msgspec.json.decode(body)["error"]
+            return HostRefused(status, str(error["code"]), str(error["message"]))
+        return HostError(f"{self.url} answered {status}, and not as rigfit does")

@@ -1,0 +1,160 @@
+"""A View of every host, kept up to date from the stream of its Offers."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from time import monotonic
+from typing import Any
+from urllib.parse import urlencode
+
+import msgspec
+
+from rigfit.fleet.link import HostError, Link
+from rigfit.fleet.offers import OFFERS_PATH, Offer, View
+from rigfit.runtime import LogBook
+
+SILENCE_SECONDS = 2
+"""Four heartbeats. It also leaves room for one lost SYN, which is sent again after 1 s."""
+
+_RETRY_SECONDS = 1
+_MAX_OFFER_BYTES = 16 << 20
+
+
+class Roster:
+    def __init__(self, me: str, on_change: Callable[[], None], logs: LogBook) -> None:
+        self.me = me
+        self.views: dict[str, View] = {}  # in the config's order, with this host's own
+        self.links: dict[str, Link] = {}  # to the others
+        self._on_change = on_change
+        self._logs = logs
+        self._watchers: dict[str, asyncio.Task[None]] = {}
+        self._nudges: dict[str, asyncio.Event] = {}
+        self._alarms: set[tuple[str, Callable[[], None]]] = set()
+        self._news = asyncio.Event()
+
+    def configure(self, urls: Mapping[str, str], key: str) -> None:
+        """An unchanged host keeps its stream."""
+        before = self.links
+        self.links = {host: Link(host, url, key) for host, url in urls.items() if host != self.me}
+        for host, link in before.items():
+            if self.links.get(host) != link:
+                self._watchers.pop(host).cancel()
+                del self._nudges[host]
+                self._record(host, View(self.views[host].offer))
+        self.views = {host: self.views.get(host, View()) for host in urls}
+        for host, link in self.links.items():
+            if host not in self._watchers:
+                self._nudges[host] = asyncio.Event()
+                self._watchers[host] = asyncio.create_task(self._watch(link, self._nudges[host]))
+
+    async def close(self) -> None:
+        for watcher in self._watchers.values():
+            watcher.cancel()
+        await asyncio.gather(*self._watchers.values(), return_exceptions=True)
+
+    def show_own(self, offer: Offer) -> None:
+        self._record(self.me, View(offer))
+
+    def nudge(self, host: str) -> None:
+        """There is reason to think that it is back, so try it without waiting for the next round."""
+        if host in self._nudges and not self.views[host].up:
+            self._nudges[host].set()
+
+    async def until(self, condition: Callable[[], object], seconds: float) -> bool:
+        """Wait for a condition on the Views."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not condition():
+                    await self._news.wait()
+        return bool(condition())
+
+    async def look_again(self, hosts: list[str]) -> None:
+        """Until one of these is up, or each has failed once more."""
+        before = {host: self.views[host] for host in hosts if host in self.links}
+        for host in before:
+            self.nudge(host)
+
+        def settled() -> bool:
+            now = [(self.views[host], old) for host, old in before.items() if host in self.views]
+            return any(view.up for view, _ in now) or all(view is not old for view, old in now)
+
+        await self.until(settled, SILENCE_SECONDS / 2)
+
+    @asynccontextmanager
+    async def while_up(self, host: str, grace_seconds: Callable[[], float] = lambda: 0) -> AsyncIterator[None]:
+        """Interrupt the block with HostError once the host has been down for as long as `grace_seconds` then says."""
+        loop = asyncio.get_running_loop()
+
+        def review() -> None:
+            view = self.views.get(host, View())
+            if not limit.expired():
+                left = view.down_since + grace_seconds() - monotonic()
+                limit.reschedule(None if view.error is None else loop.time() + left)
+
+        try:
+            async with asyncio.timeout(None) as limit:
+                self._alarms.add((host, review))
+                review()
+                yield
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise HostError(self.views.get(host, View()).error or "it was lost") from None
+        finally:
+            self._alarms.discard((host, review))
+
+    async def call(self, host: str, method: str, path: str) -> Any:
+        """It may take as long as it needs while the host stays up. Raises HostError."""
+        async with self.while_up(host):
+            return await self.links[host].call(method, path)
+
+    async def _watch(self, link: Link, nudge: asyncio.Event) -> None:
+        while True:
+            nudge.clear()
+            was_down = self.views[link.host].error is not None
+            try:
+                await self._listen(link)
+            except HostError as failure:
+                self._lose(link.host, failure.cause)
+            except TimeoutError:
+                self._lose(link.host, f"no answer from {link.url} for {SILENCE_SECONDS} s")
+            with suppress(TimeoutError):  # a stream that broke is opened again almost at once: the host may be well
+                async with asyncio.timeout(_RETRY_SECONDS if was_down else _RETRY_SECONDS / 20):
+                    await nudge.wait()
+
+    async def _listen(self, link: Link) -> None:
+        loop, path, unread = asyncio.get_running_loop(), f"{OFFERS_PATH}?{urlencode({'from': self.me})}", b""
+        async with asyncio.timeout(SILENCE_SECONDS) as silence, link.open("GET", path) as response:
+            async for data in response.content.iter_any():
+                silence.reschedule(loop.time() + SILENCE_SECONDS)
+                *lines, unread = (unread + data).split(b"\n")
+                if len(unread) > _MAX_OFFER_BYTES:
+                    raise HostError(f"{link.url} does not answer as rigfit does")
+                for line in filter(None, lines):
+                    self._hear(link, msgspec.json.decode(line, type=Offer))
+        raise HostError("its gateway has stopped")
+
+    def _hear(self, link: Link, offer: Offer) -> None:
+        if offer.host != link.host:
+            raise HostError(f"the gateway at {link.url} runs as {offer.host}: check its --as, and each host's url")
+        before, view = self.views[link.host], View(offer)
+        if before.state != view.state:
+            self._logs.info(f"The host {link.host} is {view.state}.")
+        self._record(link.host, view)
+
+    def _lose(self, host: str, error: str) -> None:
+        before = self.views[host]
+        if before.error is None:
+            self._logs.warn(f"The host {host} is down: {error}")
+        self._record(host, View(before.offer, error, before.down_since or monotonic()))
+
+    def _record(self, host: str, view: View) -> None:
+        before, self.views[host] = self.views.get(host), view
+        self._news.set()
+        self._news = asyncio.Event()
+        if view.error or (before and before.error):
+            for watched, review in list(self._alarms):
+                if watched == host:
+                    review()
+        if view != before:
+            self._on_change()

@@ -1,0 +1,159 @@
+"""Gives a request to one host after another, until one takes it."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from rigfit.fleet import HostError, undecided
+from rigfit.gateway.call import Call
+from rigfit.gateway.failures import Failure
+from rigfit.gateway.hosts.hop import Full, Hop, HostLost, OnHost, Screen
+from rigfit.gateway.hosts.membership import Membership
+from rigfit.gateway.loading import LoadingReply
+from rigfit.gateway.names import Choice
+
+if TYPE_CHECKING:
+    from rigfit.gateway.relay import Relay
+
+Attempt = Callable[[str, bool], Awaitable[None]]
+"""Takes a host, and whether that host may say that it is full. Raises Failure."""
+
+_FIRST_WORD_SECONDS = 5  # for hosts that have just started to plan their models
+_SILENT_HOST_SECONDS = 10  # for a request that no other host can take over
+_STOPPING_HOST_SECONDS = 40  # a stopping gateway gives its requests 30
+_UPDATE_SECONDS = 60  # for the only host of a model to come back from an update
+
+
+class Dispatch:
+    def __init__(self, fleet: Membership, relay: "Relay") -> None:
+        self._fleet = fleet
+        self._relay = relay
+        self._open: Counter[tuple[str, str]] = Counter()  # requests that this gateway has given out, by model and host
+
+    async def send(self, call: Call, choice: Choice) -> None:
+        model = choice.destination.name
+
+        async def attempt(host: str, may_spill: bool) -> None:
+            if host != self._fleet.me:
+                return await self._forward(call, choice, host, may_spill and call.tunnel is None)
+            if may_spill and self._fleet.is_full(model):
+                raise Full(model)
+            return await self._relay.serve(call, choice)
+
+        def may_go_on(failure: Failure) -> bool:
+            accepted = call.tunnel is not None and call.tunnel.client is not None
+            if call.status or accepted or isinstance(call.receiver, LoadingReply):
+                return False
+            # A path under /upstream may do anything, so it is never repeated. A completion changes nothing.
+            return failure.untouched or (isinstance(failure, HostLost) and call.asked.carrier != "path")
+
+        await self.offer(model, attempt, may_go_on, only=unquote(call.header(b"x-rigfit-host")))
+
+    async def watch(self, call: Call, choice: Choice) -> None:
+        """For a request that must not load the model, when it is ready on another host."""
+        hosts = [host for host in self._fleet.where(choice.destination.name, "ready") if host != self._fleet.me]
+        if not hosts:
+            raise Failure(409, f"the model {choice.destination.name} is no longer loaded")
+        await self._forward(call, choice, hosts[0], may_spill=False, unheld=True)
+
+    async def offer(
+        self, model: str, attempt: Attempt, may_go_on: Callable[[Failure], bool], *, only: str = ""
+    ) -> None:
+        failures: dict[str, Failure] = {}
+        for patient in (False, True):
+            if patient and not await self._back_from_update(model, failures):
+                break
+            for host, may_spill in self._turns(model, await self._tiers(model, only), failures):
+                try:
+                    with self._counted(model, host):
+                        return await attempt(host, may_spill)
+                except Failure as failure:
+                    if not may_go_on(failure):
+                        raise
+                    failures[host] = failure
+        raise self._nobody(model, failures, only)
+
+    def _turns(self, model: str, tiers: list[list[str]], failures: dict[str, Failure]) -> Iterator[tuple[str, bool]]:
+        """When every host of a tier is full, the request waits where this gateway has sent the fewest."""
+        for tier in tiers:
+            for host in tier:
+                yield host, len(tier) > 1
+            full = [host for host in tier if failures[host].code == Full.CODE]
+            for host in sorted(full, key=lambda host: self._open[model, host]):
+                yield host, False
+
+    async def _tiers(self, model: str, only: str) -> list[list[str]]:
+        fleet, roster = self._fleet, self._fleet.roster
+        if undecided(model, fleet.listed(model), roster.views):
+            await roster.until(lambda: not undecided(model, fleet.listed(model), roster.views), _FIRST_WORD_SECONDS)
+        if not fleet.tiers(model):
+            await roster.look_again(fleet.holders(model))
+        if only and only not in fleet.holders(model):
+            raise Failure(404, f"{model} does not run on {only!r}, only on {', '.join(fleet.holders(model))}.")
+        tiers = fleet.tiers(model)
+        return [[only] for tier in tiers if only in tier] if only else tiers
+
+    async def _back_from_update(self, model: str, failures: dict[str, Failure]) -> bool:
+        """A host that went down while it was draining is being updated, and is worth waiting for."""
+        roster = self._fleet.roster
+        views = {host: roster.views[host] for host in self._fleet.holders(model) if host != self._fleet.me}
+        lost = [host for host in views if host not in failures or isinstance(failures[host], HostLost)]
+        updating = [host for host in lost if (offer := views[host].offer) and offer.draining]
+        if not updating:
+            return False
+        since = max(views[host].down_since or monotonic() for host in updating)
+
+        def is_back() -> bool:
+            now = [(roster.views.get(host), views[host]) for host in updating]
+            return any(
+                view and view.up and view is not old and not (view.offer and view.offer.stopping) for view, old in now
+            )
+
+        return await roster.until(is_back, since + _UPDATE_SECONDS - monotonic())
+
+    async def _forward(self, call: Call, choice: Choice, host: str, may_spill: bool, unheld: bool = False) -> None:
+        roster, model, by_path = self._fleet.roster, choice.destination.name, call.asked.carrier == "path"
+        if host not in roster.links:
+            raise HostLost(502, "a reload has removed it", untouched=True)
+        there = OnHost(
+            roster.links[host], Hop(choice.name, by_path, may_spill, choice.no_evict, unheld, call.keep_alive)
+        )
+        screen = Screen(call)
+
+        def grace_seconds() -> float:
+            view = roster.views.get(host)
+            if view and view.offer and view.offer.stopping:
+                return _STOPPING_HOST_SECONDS
+            can_move = not (call.status or by_path) and self._fleet.tiers(model)
+            return 0 if can_move else _SILENT_HOST_SECONDS
+
+        try:
+            async with roster.while_up(host, grace_seconds):
+                await self._relay.deliver(call, choice._replace(destination=there), there.peek(), screen)
+        except HostError as error:
+            raise HostLost(502, f"the host {host} was lost: {error.cause}") from None
+        if refusal := screen.refusal():
+            raise refusal
+
+    @contextmanager
+    def _counted(self, model: str, host: str) -> Iterator[None]:
+        self._open[model, host] += 1
+        try:
+            yield
+        finally:
+            self._open[model, host] -= 1
+
+    def _nobody(self, model: str, failures: dict[str, Failure], only: str) -> Failure:
+        """With the status of the preferred host that gave one."""
+        views = self._fleet.roster.views
+        down = [host for host in self._fleet.holders(model) if host not in failures and only in ("", host)]
+        reasons = [f"{host}: {failure.message}" for host, failure in failures.items()]
+        reasons += [f"{host} is down: {views[host].error or 'it has not answered yet'}" for host in down]
+        first = next((failure for failure in failures.values() if not isinstance(failure, HostLost)), None)
+        if first is None:
+            message = f"no host of {model} is up. {'; '.join(reasons)}. `rigfit status` shows the fleet."
+            return Failure(503, message, "no_host", retry_after=1)
+        return Failure(first.status, "\n".join(reasons), first.code, first.retry_after)

@@ -1,0 +1,151 @@
+"""What this host tells the others, and what it knows of them."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from rigfit.config import Config, Entry
+from rigfit.fleet import Drain, ModelOffer, Offer, Roster, Standing, choose, fleet_keys, holders
+from rigfit.gateway.broadcast import Send, Unsubscribe
+from rigfit.runtime import Supervisor
+
+_GATHERING_SECONDS = 0.01  # one swap changes several models, and each Offer describes them all
+
+
+class Membership:
+    """A gateway that runs as no host is a fleet of one, and offers nothing."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        describe: Callable[[Entry], dict[str, Any]],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.me = supervisor.host or ""
+        self.roster = Roster(self.me, on_change, supervisor.logs)
+        self.drain = Drain(supervisor.host, self.offer_now)
+        self._supervisor = supervisor
+        self._describe = describe
+        self._followers: set[Send] = set()
+        self._stopping = False
+        self._surveyed = False
+        self._survey: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._line = b""
+
+    @property
+    def has_others(self) -> bool:
+        return bool(self.roster.links)
+
+    def configure(self, config: Config) -> None:
+        if not self.me:
+            return
+        self.roster.configure({name: host.url for name, host in config.hosts.items()}, fleet_keys(config)[0])
+        if self._survey:
+            self._survey.cancel()
+        self._surveyed, self._survey = False, asyncio.create_task(self._await_survey())
+        self.offer_now()
+
+    def leave(self) -> None:
+        """Tell the others that this gateway is stopping, so that they wait for the requests that it still has."""
+        self._stopping = True
+        self.offer_now()
+
+    async def close(self) -> None:
+        for pending in (self._timer, self._survey):
+            if pending:
+                pending.cancel()
+        await self.roster.close()
+
+    def follow(self, send: Send) -> Unsubscribe:
+        send(self._line)
+        self._followers.add(send)
+        return lambda: self._followers.discard(send)
+
+    def offer_soon(self) -> None:
+        if self.me and self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_GATHERING_SECONDS, self.offer_now)
+
+    def offer_now(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if not self.me:
+            return
+        supervisor = self._supervisor
+        here = filter(supervisor.belongs_here, supervisor.config.models.values())
+        models = {entry.id: self._model_offer(entry) for entry in here}
+        offer = Offer(self.me, self.drain.active, self._stopping, supervisor.paused, models)
+        line = msgspec.json.encode(offer) + b"\n"
+        if line != self._line:
+            self._line = line
+            for send in list(self._followers):
+                send(line)
+        self.roster.show_own(offer)
+
+    def listed(self, model: str) -> Sequence[str] | None:
+        """Its `hosts:`. None when only other hosts' configs have it."""
+        entry = self._supervisor.config.models.get(model)
+        return None if entry is None else entry.span[:1] or entry.hosts
+
+    def tiers(self, model: str) -> list[list[str]]:
+        return choose(model, self.listed(model), self.roster.views)
+
+    def holders(self, model: str) -> list[str]:
+        return holders(model, self.listed(model), self.roster.views)
+
+    def where(self, model: str, *states: str) -> list[str]:
+        """The hosts that are up and have it in one of these states, the preferred first."""
+        return [host for tier in self.tiers(model) for host in tier if self.state(host, model) in states]
+
+    def state(self, host: str, model: str) -> str:
+        if host == self.me:
+            return self._supervisor.state(model)
+        offer = self.roster.views[host].about(model)
+        return offer.state if offer else "stopped"
+
+    def home(self, model: str) -> str | None:
+        """The other host that speaks for a model: where it is loaded, else where it would go. None: this one does."""
+        if not self.has_others:
+            return None
+        hosts = self.where(model, "starting", "ready") or [host for tier in self.tiers(model) for host in tier]
+        host = next(iter(hosts or self.holders(model)), self.me)
+        return None if host == self.me else host
+
+    def offer_from_home(self, model: str) -> ModelOffer | None:
+        host = self.home(model)
+        view = self.roster.views[host] if host else None
+        offer = view.about(model) if view else None
+        return msgspec.structs.replace(offer, state="stopped") if offer and view and not view.up else offer
+
+    def strangers(self) -> dict[str, ModelOffer]:
+        """Models that other hosts offer and this host's config lacks, as happens in the middle of an update."""
+        known = self._supervisor.config.models
+        offers = [view.offer for view in self.roster.views.values() if view.up and view.offer]
+        return {model: about for offer in offers for model, about in offer.models.items() if model not in known}
+
+    def is_full(self, model: str) -> bool:
+        """A request would have to wait for others to end."""
+        entry = self._supervisor.config.models[model]
+        slots = entry.concurrency_limit or (entry.wish.concurrency if entry.wish else 0)
+        return 0 < slots <= sum(self._supervisor.demand(model)) or self._supervisor.room(model) == "busy"
+
+    def _model_offer(self, entry: Entry) -> ModelOffer:
+        supervisor, state = self._supervisor, self._supervisor.state(entry.id)
+        plan = supervisor.plan(entry.id)
+        floats = not (entry.hosts or entry.span)
+        return ModelOffer(
+            state=state,
+            standing=Standing.of(plan) if plan or self._surveyed else Standing.PENDING,
+            evicts=floats and state == "stopped" and supervisor.room(entry.id) != "free",
+            aliases=entry.aliases,
+            unlisted=entry.unlisted,
+            listing=self._describe(entry) | {"created": 0},  # or no two Offers would be equal
+        )
+
+    async def _await_survey(self) -> None:
+        await self._supervisor.surveyed()
+        self._surveyed = True
+        self.offer_soon()

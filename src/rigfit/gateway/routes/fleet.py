@@ -1,0 +1,128 @@
+"""The fleet as a whole, and the routes that its hosts call on each other."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import msgspec
+from aiohttp import web
+
+from rigfit.fleet import HEARTBEAT_SECONDS, OFFERS_PATH, Drain
+from rigfit.gateway.access import Access
+from rigfit.gateway.bodies import Asked, find_model, read_body
+from rigfit.gateway.broadcast import Send, Unsubscribe
+from rigfit.gateway.call import Call
+from rigfit.gateway.failures import Failure, json_response
+from rigfit.gateway.gateway import Gateway
+from rigfit.gateway.hosts.hop import DECLINED_HEADER, HOP_HEADER, RELAY_PATH, Full, Hop
+from rigfit.gateway.hosts.remote import call_hosts
+from rigfit.gateway.reply import ClientReply
+from rigfit.gateway.routes.passthrough import pass_socket, ready_address
+from rigfit.gateway.routing import ANY, Route
+from rigfit.gateway.websockets import Tunnel, is_upgrade
+from rigfit.hardware import as_description
+from rigfit.memory import KIB
+
+_LINES = [(b"content-type", b"application/x-ndjson"), (b"x-accel-buffering", b"no")]
+
+
+class _DrainAsked(msgspec.Struct, forbid_unknown_fields=True):
+    seconds: Annotated[float, msgspec.Meta(gt=0, le=Drain.MAX_SECONDS)] = 600
+
+
+async def _gather(gateway: Gateway, field: str, own: Any, path: str) -> web.Response:
+    fleet, hosts = gateway.fleet, []
+    answers = await call_hosts(fleet, fleet.roster.links, "GET", path) | {fleet.me: own}
+    for name, view in fleet.roster.views.items():
+        answer = answers.get(name)
+        error = (view.error or answer.message) if isinstance(answer, Failure) else None
+        state = "down" if error else "draining" if view.state == "draining" else "up"
+        about = {"name": name, "url": gateway.config.hosts[name].url, "state": state, "error": error}
+        hosts.append(about | {field: None if error else answer})
+    return json_response({"host": gateway.host, "hosts": hosts})
+
+
+async def _fleet(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    return await _gather(gateway, "status", gateway.status(), "/api/status")
+
+
+async def _machine(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    return json_response(as_description(await gateway.supervisor.machine()))
+
+
+async def _machines(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    return await _gather(gateway, "hardware", as_description(await gateway.supervisor.machine()), "/api/machine")
+
+
+async def _drain(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    drain = gateway.fleet.drain
+    if request.method == "POST":
+        try:
+            drain.begin(msgspec.json.decode(await read_body(request, KIB) or b"{}", type=_DrainAsked).seconds)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise Failure(400, f'the body must be like {{"seconds": 600}}: {error}') from None
+    elif request.method == "DELETE":
+        drain.end()
+    requests = len(gateway.inflight.calls)
+    return json_response({"draining": drain.active, "seconds_left": drain.seconds_left, "requests": requests})
+
+
+async def _offers(gateway: Gateway, request: web.BaseRequest, _: str) -> web.StreamResponse:
+    if not gateway.fleet.me:
+        raise Failure(409, "it runs as no host: start it with --as")
+    gateway.fleet.roster.nudge(request.query.get("from", ""))
+
+    async def beat(send: Send) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            send(b"\n")
+
+    def subscribe(send: Send) -> Iterator[Unsubscribe]:
+        yield gateway.fleet.follow(send)
+        yield asyncio.create_task(beat(send)).cancel
+
+    return await gateway.events.follow(request, _LINES, subscribe)
+
+
+async def _relay(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.StreamResponse:
+    try:
+        return await _serve_hop(gateway, request, Hop.parse(request.headers.get(HOP_HEADER, "")), f"/{rest}")
+    except Failure as failure:
+        if not failure.untouched:
+            raise
+        failure.message = gateway.logs.masked(failure.message)
+        response = failure.as_response("")
+        response.headers[DECLINED_HEADER] = "1"
+        return response
+
+
+async def _serve_hop(gateway: Gateway, request: web.BaseRequest, hop: Hop, path: str) -> web.StreamResponse:
+    choice, limit_bytes = (
+        gateway.names.here(hop.model)._replace(no_evict=hop.no_evict),
+        gateway.config.max_request_bytes,
+    )
+    body = b"" if is_upgrade(request) else await read_body(request, limit_bytes)
+    if hop.may_spill and gateway.fleet.is_full(choice.destination.name):
+        raise Full(choice.destination.name)
+    asked = Asked(hop.model, False, "path")
+    if not hop.by_path and (body or "model" in request.query):
+        asked = find_model(body, request.headers.get("Content-Type", ""), request.rel_url.raw_query_string)
+    reply = ClientReply(request)
+    call = Call.of(request, asked, path, body, reply)
+    call.path, call.keep_alive, call.forwarded = path, hop.keep_alive, True
+    call.headers = [(name, value) for name, value in call.headers if not name.lower().startswith(b"x-rigfit-")]
+    if is_upgrade(request):
+        return await pass_socket(gateway, call, choice, Tunnel(request, limit_bytes), load=not hop.unheld)
+    return await gateway.relay.answer(
+        call, choice, reply, unheld=ready_address(gateway, choice) if hop.unheld else None
+    )
+
+
+ROUTES = (
+    Route("GET", "/api/fleet", _fleet),
+    Route("GET", "/api/fleet/machines", _machines),
+    Route("GET", "/api/machine", _machine),
+    *(Route(method, "/api/drain", _drain) for method in ("GET", "POST", "DELETE")),
+    Route("GET", OFFERS_PATH, _offers, Access.FLEET),
+    Route(ANY, f"{RELAY_PATH}/*", _relay, Access.FLEET),
+)
