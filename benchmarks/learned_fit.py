@@ -29,10 +29,15 @@ def entries(log: Path) -> dict[str, dict]:
     declared = f"--log-file {log}"
     return {
         "135M, declared": {"model": str(small_gguf()), "args": declared},
-        "360M, declared, q8_0, 2 slots": {"model": str(larger_gguf()), "kvCache": "q8_0", "concurrency": 2, "args": declared},
+        "360M, declared, q8_0, 2 slots": {
+            "model": str(larger_gguf()),
+            "kvCache": "q8_0",
+            "concurrency": 2,
+            "args": declared,
+        },
         "135M, written, defaults": {"cmd": f"{written} -m {small_gguf()}"},
         "360M, written, -c 2048 -fa off": {"cmd": f"{written} -m {larger_gguf()} -c 2048 -fa off"},
-    }  # fmt: skip
+    }
 
 
 def fit_of(config: Path) -> dict:

@@ -11,13 +11,14 @@ import statistics
 import sys
 import tempfile
 from dataclasses import dataclass, fields, replace
+from math import ceil
 from pathlib import Path
 
 from rigfit.checkpoints import read_checkpoint
 from rigfit.engines.engine import Invocation, Situation
 from rigfit.engines.vllm import ENGINE
-from rigfit.engines.vllm.footprint import predict
-from rigfit.engines.vllm.overhead import DOUBT_FLOOR_BYTES, FITTED, Constants, overhead
+from rigfit.engines.vllm.footprint import Footprint, predict
+from rigfit.engines.vllm.overhead import FITTED, Constants, overhead
 from rigfit.engines.vllm.versions import rules_of
 from rigfit.hardware import describe
 from rigfit.memory import GIB
@@ -65,7 +66,8 @@ def _case(record, data, folder):
     ram = "121.69GiB" if "GB10" in gpu["name"] else "512GiB"
     machine = describe({"ram": {"total": ram}, "gpus": [card] * gpu.get("count", 1)})
     build = ENGINE.assume(record["vllm_version"] or known["rules_of_version"])
-    args = record["args"] | ({"kv_cache_dtype": "fp8"} if known.get("effective_kv_cache_dtype") else {})
+    args = {"max_model_len": record["observed"].get("max_model_len", "None")} | record["args"]
+    args |= {"kv_cache_dtype": "fp8"} if known.get("effective_kv_cache_dtype") else {}
     invocation = Invocation(("vllm", "serve"), (record["model"], *_words(args)))
     return Case(record, invocation, Situation(read_checkpoint(str(folder)), machine, build), weights_from)
 
@@ -122,31 +124,53 @@ def arithmetic_agrees(case):
     )
 
 
-def fit(cases):
-    """Least absolute error, by coordinate descent from values that know nothing of the data."""
-    footprints = [predict(case.invocation, case.situation) for case in cases]
-    true_bytes = [
-        footprint.ranks[0].overhead.budgeted_bytes + footprint.ranks[0].kv_bytes - case.kv_gib * GIB
-        for case, footprint in zip(cases, footprints, strict=True)
-    ]
+@dataclass(frozen=True)
+class Sample:
+    """A launch's true overhead: all of the budget that the predicted weights and the logged pool leave."""
 
-    def overheads(constants):
-        return [overhead(f.settings, f.situation, f.gpus[0], 0, constants).budgeted_bytes for f in footprints]
+    footprint: Footprint
+    true_bytes: float
+
+    @classmethod
+    def of(cls, case):
+        footprint = predict(case.invocation, case.situation)
+        rank = footprint.ranks[0]
+        return cls(footprint, rank.overhead.budgeted_bytes + rank.kv_bytes - case.kv_gib * GIB)
+
+    def predicted(self, constants):
+        footprint = self.footprint
+        return overhead(footprint.settings, footprint.situation, footprint.gpus[0], 0, constants)
+
+    def share_needed(self, constants):
+        """The `doubt_share` with which the range would just hold this launch."""
+        ours = self.predicted(replace(constants, doubt_share=0))
+        allowed_bytes = ours.doubt_bytes + self.footprint.ranks[0].weights.doubt_bytes
+        return (abs(ours.budgeted_bytes - self.true_bytes) - allowed_bytes) / ours.budgeted_bytes
+
+
+def fit_sizes(samples):
+    """Least absolute error, by coordinate descent from values that know nothing of the data."""
 
     def error(constants):
-        return sum(abs(ours - true) for ours, true in zip(overheads(constants), true_bytes, strict=True))
+        return sum(abs(sample.predicted(constants).budgeted_bytes - sample.true_bytes) for sample in samples)
 
     names = [field.name for field in fields(Constants) if field.name != "doubt_share"]
     best = Constants(**{name: 0.5 if name.endswith("_gib") else 16.0 for name in names})
-    for factor in (2, 2, 2, 1.4, 1.4, 1.4, 1.15, 1.15, 1.15, 1.05, 1.05, 1.05):
+    for factor in (2, 2, 2, 1.4, 1.4, 1.15, 1.15, 1.05, 1.05):
         for name in names:
             tries = (replace(best, **{name: getattr(best, name) * by}) for by in (1, factor, 1 / factor))
             best = min(tries, key=error)
-    shares = sorted(
-        (abs(ours - true) - DOUBT_FLOOR_BYTES - footprint.ranks[0].weights.doubt_bytes) / ours
-        for ours, true, footprint in zip(overheads(best), true_bytes, footprints, strict=True)
-    )
-    return replace(best, doubt_share=max(0.0, shares[-1]))
+    return best
+
+
+def fit(samples):
+    """The range is set so that it would have held 90% of these launches, each left out of the sizes' fit in turn."""
+    shares = sorted(sample.share_needed(fit_sizes(without(samples, sample))) for sample in samples)
+    return replace(fit_sizes(samples), doubt_share=max(0.0, shares[ceil(0.9 * (len(shares) + 1)) - 1]))
+
+
+def without(samples, left_out):
+    return [sample for sample in samples if sample is not left_out]
 
 
 def miss(case, constants=FITTED):
@@ -167,13 +191,14 @@ def summary(misses):
 def main(arguments):
     cases = load_cases(*(Path(word) for word in arguments if word != "--fit"))
     scored = [case for case in cases if case.weights_from]
+    samples = [Sample.of(case) for case in scored]
     if "--fit" in arguments:
-        print(fit(scored))
+        print(fit(samples))
         return
     checkable = [case for case in cases if case.record["arithmetic_agrees"]]
     wrong = [case.record["id"] for case in checkable if not arithmetic_agrees(case)]
     print(f"Given the KV size, {len(checkable) - len(wrong)} of {len(checkable)} launches match exactly.", *wrong)
-    held_out = [miss(case, fit([other for other in scored if other is not case])) for case in scored]
+    held_out = [miss(case, fit(without(samples, sample))) for case, sample in zip(scored, samples, strict=True)]
     print(f"\n{'KV size with no launch, GiB':36}{'weights':>8}{'logged':>8}{'error':>8}{'range':>8}")
     for case, (error, width) in zip(scored, held_out, strict=True):
         outside = "  outside" if abs(error) > width else ""

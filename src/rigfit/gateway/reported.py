@@ -12,6 +12,7 @@ from rigfit.gateway.fetching import fetch_from_engine
 from rigfit.runtime import Supervisor
 
 _SECONDS = 0.5
+_SURVEY_SECONDS = 3
 
 
 class Reported:
@@ -29,6 +30,10 @@ class Reported:
             self._asked.discard(model)
 
     async def ask_ready_models(self) -> None:
+        """It first gives the plans of a gateway that has just started a moment to arrive."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SURVEY_SECONDS):
+                await self._supervisor.surveyed()
         entries = self._supervisor.config.models.values()
         ready = [(entry, at.url) for entry in entries if (at := self._supervisor.peek(entry.id))]
         await asyncio.gather(*(self._ask(entry, url) for entry, url in ready if entry.id not in self._asked))

@@ -12,6 +12,7 @@ from rigfit.engines.vllm.hints import hints
 from rigfit.engines.vllm.names import accepted, history
 from rigfit.engines.vllm.refusals import refusals
 from rigfit.engines.vllm.remedies import remedies
+from rigfit.engines.vllm.settings import model_class
 from rigfit.findings import Finding, Severity, note, warning
 from rigfit.hardware import Machine
 from rigfit.memory import RAM, Claim, Fit, Verdict, format_size
@@ -64,9 +65,7 @@ def sleeping_claim(footprint: Footprint) -> Claim:
         extra = rank.overhead
         claim[RAM] += rank.weights.resident_bytes
         for name in {rank.device, machine.pool_of(rank.device)}:
-            claim[name] += (
-                extra.context_bytes + extra.late_graph_bytes + max(0, extra.budgeted_bytes - extra.peak_bytes)
-            )
+            claim[name] += extra.context_bytes + extra.late_bytes + max(0, extra.budgeted_bytes - extra.peak_bytes)
     return dict(claim)
 
 
@@ -162,9 +161,8 @@ def _emptied(machine: Machine) -> Machine:
 
 def _caveats(footprint: Footprint) -> Iterator[Finding]:
     build, parallel = footprint.situation.build, footprint.settings.parallel
-    listed = footprint.situation.checkpoint.settings.get("architectures")
-    name = listed[0] if isinstance(listed, list) and listed else None
-    if isinstance(name, str) and name in history("architecture") and name not in accepted(build, "architecture"):
+    name = model_class(footprint.situation.checkpoint)
+    if name in history("architecture") and name not in accepted(build, "architecture"):
         minors = history("architecture")[name]
         yield warning(
             "architecture-not-in-engine",

@@ -81,7 +81,8 @@ def inputs(invocation: Invocation) -> Inputs:
 
 def with_settings(invocation: Invocation, settings_text: str) -> Invocation:
     """The file's settings go first, because the command line overrides them."""
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     try:
         settings = YAML(typ="safe").load(settings_text) or {}

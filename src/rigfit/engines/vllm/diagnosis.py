@@ -58,7 +58,7 @@ _CAUSES = (
         generic=True,
     ),
     _Cause(
-        r"must be divisible by tensor parallel size|\d+ is not divisible by",
+        r"must be divisible by tensor parallel size|\d is not divisible by",
         "The model does not split evenly. Change --tensor-parallel-size, or use --pipeline-parallel-size.",
         generic=True,
     ),

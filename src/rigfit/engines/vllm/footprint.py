@@ -147,10 +147,10 @@ class Footprint:
         cache_bytes = max(rank.kv_bytes, self.needed_kv_bytes(rank) if needed else 0) if rank.block_bytes else 0
         spare_bytes = rank.free_bytes - weights_bytes - overhead_bytes - cache_bytes
         if self.pool_is_fixed and not self.measured:
-            overhead_bytes += rank.overhead.context_bytes + rank.overhead.late_graph_bytes
+            overhead_bytes += rank.overhead.context_bytes + rank.overhead.late_bytes
             return Demand(rank.device, weights_bytes, cache_bytes, overhead_bytes, rank.doubt_bytes, rank.doubt_bytes)
         # vLLM holds itself to its budget, and late graphs make do with what is left: the checks above are the judge.
-        outside_bytes = rank.overhead.context_bytes + min(rank.overhead.late_graph_bytes, spare_bytes)
+        outside_bytes = rank.overhead.context_bytes + min(rank.overhead.late_bytes, spare_bytes)
         if not needed:
             overhead_bytes = min(overhead_bytes, max(0, rank.fixed_bytes + rank.kv_bytes - weights_bytes - cache_bytes))
         overhead_bytes += max(0, outside_bytes)

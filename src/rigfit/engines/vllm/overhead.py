@@ -11,25 +11,27 @@ from rigfit.engines.vllm.devices import has_fast_links
 from rigfit.engines.vllm.settings import Settings
 from rigfit.engines.vllm.versions import rules_of
 from rigfit.hardware import Gpu
-from rigfit.memory import GIB
+from rigfit.memory import GIB, MIB
 
 
 @dataclass(frozen=True, slots=True)
 class Constants:
-    runtime_gib: float = 0.15  # kernels, cuBLAS handles and other memory outside PyTorch's allocator
-    pcie_buffers_gib: float = 0.4  # NCCL's and the all-reduce's, with tensor parallelism
+    runtime_gib: float = 0.1  # kernels, cuBLAS handles and other memory outside PyTorch's allocator
+    pcie_buffers_gib: float = 0.25  # NCCL's and the all-reduce's, with tensor parallelism
     nvlink_buffers_gib: float = 1.9
-    sorted_logit_bytes: float = 36.0  # the sampler's peak for each sequence and vocabulary entry
-    logit_bytes: float = 14.0
-    vision_gib: float = 1.0  # the encoder's peak on the largest image
-    graphs_gib: float = 0.8  # for batches of up to 512 tokens
-    unified_gib: float = 2.5  # where free memory is the system's, the host's growth during loading is counted too
-    doubt_share: float = 0.3  # of the overhead: its error either way, beyond a floor
+    sorted_logit_bytes: float = 35.0  # the sampler's peak for each sequence and vocabulary entry
+    logit_bytes: float = 16.0
+    vision_gib: float = 1.05  # the encoder's peak on the largest image
+    unified_gib: float = 3.5  # where free memory is the system's, the host's growth during loading is counted too
+    doubt_share: float = 0.25  # of the overhead: its error either way, beyond a floor
 
 
 FITTED = Constants()
 
-DOUBT_FLOOR_BYTES = 0.25 * GIB
+_DOUBT_FLOOR_BYTES = 0.4 * GIB
+_UNIFIED_DOUBT_SHARE = 0.5  # any program on the host moves that measurement
+_GRAPHS_BYTES = 0.8 * GIB  # more, for batches of up to 512 tokens: logged at 0.65 to 1.57 GiB in all
+_FLASHINFER_WORKSPACE_BYTES = 394 * MIB  # FLASHINFER_WORKSPACE_BUFFER_SIZE; taken after the profiling run
 _GRAPH_POOL_BYTES = 0.1 * GIB  # logged at 0.08 to 0.19 GiB with only a few graphs
 # Gone before vLLM measures anything: 0.26 GiB on an idle RTX 3090, 0.51 on an RTX 5090, 1.43 on an H100 among several.
 CONTEXT_BYTES = round(0.39 * GIB)
@@ -45,7 +47,7 @@ class Overhead:
     budgeted_bytes: int  # comes out of --gpu-memory-utilization
     peak_bytes: int  # the part of it that activations take for a moment
     context_bytes: int  # counts against the start-up check, but not against the budget
-    late_graph_bytes: int  # before 0.20, graphs come on top of the budget
+    late_bytes: int  # on top of the budget: FlashInfer's workspace, and before 0.20 the graphs
     doubt_bytes: int  # how far off `budgeted_bytes` may be
 
 
@@ -59,24 +61,22 @@ def overhead(settings: Settings, situation: Situation, gpu: Gpu | None, stage: i
         logits * (constants.sorted_logit_bytes if sorts else constants.logit_bytes) if samples else 0,
         constants.vision_gib * GIB if settings.vision and stage == 0 else 0,
     )
-    resident = constants.runtime_gib * GIB + _expert_workspace_bytes(settings, shape)
-    if gpu is None:
-        return _with_doubt(resident + peak, peak, 0, 0, constants)
-    if parallel.tensor * (parallel.data if shape.experts else 1) > 1:
-        resident += (constants.nvlink_buffers_gib if has_fast_links(gpu) else constants.pcie_buffers_gib) * GIB
-    if gpu.shared and gpu.vendor == "nvidia":  # utils/mem_utils.py
-        resident += constants.unified_gib * GIB
-    graphs = (
-        _GRAPH_POOL_BYTES + constants.graphs_gib * GIB * settings.graph_tokens / 512 if settings.graph_tokens else 0
+    on_gpu, backend = gpu is not None, settings.attention_backend.upper()
+    graphs = _GRAPH_POOL_BYTES + _GRAPHS_BYTES * settings.graph_tokens / 512 if settings.graph_tokens else 0
+    late_graphs = 0 if settings.graphs_in_budget else graphs
+    unified = constants.unified_gib * GIB if gpu and gpu.shared and gpu.vendor == "nvidia" else 0  # utils/mem_utils.py
+    fast_links = gpu is not None and parallel.ranks > 1 and has_fast_links(gpu)
+    buffers_gib = constants.nvlink_buffers_gib if fast_links else constants.pcie_buffers_gib
+    reduces = on_gpu and parallel.tensor * (parallel.data if shape.experts else 1) > 1
+    resident = (constants.runtime_gib + reduces * buffers_gib) * GIB + _expert_workspace_bytes(settings, shape)
+    budgeted = resident + peak + graphs - late_graphs + unified
+    return Overhead(
+        budgeted_bytes=round(budgeted),
+        peak_bytes=round(peak),
+        context_bytes=_NVLINK_CONTEXT_BYTES if fast_links else CONTEXT_BYTES * on_gpu,
+        late_bytes=round(late_graphs) + _FLASHINFER_WORKSPACE_BYTES * (on_gpu and "FLASHINFER" in backend),
+        doubt_bytes=round(_DOUBT_FLOOR_BYTES + _UNIFIED_DOUBT_SHARE * unified + constants.doubt_share * budgeted),
     )
-    budgeted_graphs = graphs if settings.graphs_in_budget else 0
-    context = _NVLINK_CONTEXT_BYTES if parallel.ranks > 1 and has_fast_links(gpu) else CONTEXT_BYTES
-    return _with_doubt(resident + peak + budgeted_graphs, peak, context, graphs - budgeted_graphs, constants)
-
-
-def _with_doubt(budgeted: float, peak: float, context: int, late_graphs: float, constants: Constants) -> Overhead:
-    doubt = DOUBT_FLOOR_BYTES + constants.doubt_share * budgeted
-    return Overhead(round(budgeted), round(peak), context, round(late_graphs), round(doubt))
 
 
 def host_bytes(workers: int) -> int:

@@ -59,7 +59,7 @@ def highest_utilization(footprint: Footprint) -> float:
     """The most that every rank can be given without failing the start-up check or starving the system."""
     shares = []
     for rank in footprint.ranks:
-        margin_bytes: float = CONTEXT_DOUBT_BYTES + _IDLE_MARGIN_BYTES + rank.overhead.late_graph_bytes
+        margin_bytes: float = CONTEXT_DOUBT_BYTES + _IDLE_MARGIN_BYTES + rank.overhead.late_bytes
         if rank.gpu is None or rank.gpu.shared:
             margin_bytes += _SYSTEM_MARGIN_SHARE * rank.total_bytes
         elif rank.gpu.drives_display:

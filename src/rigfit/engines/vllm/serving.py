@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from rigfit.checkpoints import Checkpoint
 from rigfit.engines.engine import Situation
 from rigfit.engines.vllm.command import compact_json
 from rigfit.engines.vllm.devices import STRIX_HALO_ENVIRONMENT, lacks_bfloat16
 from rigfit.engines.vllm.names import accepted
+from rigfit.engines.vllm.settings import model_class
 from rigfit.engines.vllm.versions import rules_of
 from rigfit.errors import RigfitError
 from rigfit.hardware import Gpu
@@ -45,7 +46,7 @@ _DRAFT_METHODS = {"draft": "draft_model"}
 class Choice:
     flags: Mapping[str, str]
     reason: str
-    env: tuple[str, ...] = field(default=())
+    env: tuple[str, ...] = ()
 
 
 def serving_choices(situation: Situation, speculation: Speculation | None) -> Iterator[Choice]:
@@ -80,8 +81,7 @@ def hardware_choices(gpus: Sequence[Gpu], situation: Situation) -> Iterator[Choi
 
 def _parsers(checkpoint: Checkpoint) -> tuple[str | None, str | None]:
     """Ling 3 shares its model type with an older design, so the class name is matched too."""
-    classes = checkpoint.settings.get("architectures")
-    names = [checkpoint.architecture, *(str(name).lower() for name in classes or () if isinstance(classes, list))]
+    names = (checkpoint.architecture, model_class(checkpoint).lower())
     family = (row[1:] for row in _PARSERS if any(re.match(row[0], name) for name in names))
     reasoning, tools = next(family, (None, None))
     template = checkpoint.chat_template

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
+from rigfit.checkpoints import Checkpoint
 from rigfit.engines.engine import Invocation, Situation
 from rigfit.engines.flags import Arguments
 from rigfit.engines.vllm.command import flag_table, json_flag, speculative_config, switch
@@ -19,6 +20,7 @@ _STATE_ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _METHODS = {"draft_model": "draft", "ngram_gpu": "ngram", "eagle": "eagle3"}
 _CPU_BLOCK_TOKENS = 128  # platforms/cpu.py
 _SUFFIXED = re.compile(r"(\d{1,15}(?:\.\d+)?)([kmgt]?)", re.IGNORECASE | re.ASCII)
+_MOST_RANKS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +110,7 @@ def read_settings(invocation: Invocation, situation: Situation) -> Settings:
         asynchronous=switch(arguments, "--async-scheduling") is not False,
         graph_tokens=_graph_tokens(arguments, sequences * (1 + draft_tokens)) if gpus else 0,
         graphs_in_budget=extensible or (rules.graphs_in_budget if estimate is None else estimate != "0"),
-        vision=_takes_images(arguments) and bool(checkpoint.weights.vision_bytes),
+        vision=_takes_images(arguments) and _is_multimodal(checkpoint),
         method=method,
         draft_tokens=draft_tokens,
         quantization=arguments.value("--quantization"),
@@ -122,6 +124,12 @@ def read_settings(invocation: Invocation, situation: Situation) -> Settings:
         attention_backend=_attention_backend(arguments, env),
     )
     return settings if "--max-num-batched-tokens" in arguments else _with_room_for_an_image(settings, situation)
+
+
+def model_class(checkpoint: Checkpoint) -> str:
+    """The name under which vLLM looks the model up."""
+    listed = checkpoint.settings.get("architectures")
+    return str(listed[0]) if isinstance(listed, list) and listed else ""
 
 
 def _with_room_for_an_image(settings: Settings, situation: Situation) -> Settings:
@@ -139,7 +147,7 @@ def _context(arguments: Arguments, limit: int) -> int | Literal["auto"]:
 
 def _parallelism(arguments: Arguments) -> Parallelism:
     data = _count(arguments, "--data-parallel-size") or 1
-    return Parallelism(
+    parallel = Parallelism(
         tensor=_count(arguments, "--tensor-parallel-size") or 1,
         pipeline=_count(arguments, "--pipeline-parallel-size") or 1,
         data=data,
@@ -149,6 +157,10 @@ def _parallelism(arguments: Arguments) -> Parallelism:
         or arguments.value("--distributed-executor-backend") == "ray"
         or arguments.value("--data-parallel-size-local") not in (None, str(data)),
     )
+    if parallel.ranks > _MOST_RANKS:
+        cause = f"The parallel sizes come to {parallel.ranks:,} GPUs, and rigfit plans for at most {_MOST_RANKS:,}."
+        raise RigfitError(cause, "Check the tensor, pipeline and data parallel sizes.")
+    return parallel
 
 
 def _speculation(arguments: Arguments, situation: Situation) -> tuple[str | None, int]:
@@ -183,6 +195,11 @@ def _graph_tokens(arguments: Arguments, decode_tokens: int) -> int:
     if switch(arguments, "--enforce-eager") or mode in ("NONE", "none", 0):
         return 0
     return _count(arguments, "--max-cudagraph-capture-size") or min(2 * decode_tokens, 512)
+
+
+def _is_multimodal(checkpoint: Checkpoint) -> bool:
+    """A config that nests its text model has a vision tower, even if it leaves that to the defaults."""
+    return bool(checkpoint.weights.vision_bytes) or "text_config" in checkpoint.settings
 
 
 def _takes_images(arguments: Arguments) -> bool:

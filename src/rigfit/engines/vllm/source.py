@@ -15,7 +15,7 @@ _ARGUMENT_FILES = (
     "entrypoints/common/cli_args.py",
 )
 _ADDED_ARGUMENT = re.compile(r"""add_argument\(\s*((?:["']-[\w-]+["'],\s*)+)""")
-_FRONTEND_CLASS = re.compile(r"^class (?:Base)?FrontendArgs\b.*?(?=^\S)", re.MULTILINE | re.DOTALL)
+_FRONTEND_CLASS = re.compile(r"^class (?:Base)?FrontendArgs\b.*?(?=^(?:class |def |@)|\Z)", re.MULTILINE | re.DOTALL)
 _FIELD = re.compile(r"^    ([a-z]\w*): [^=\n]*(?:=|[\[(]$)", re.MULTILINE)
 _VARIABLE = re.compile(r"""^    ["'](VLLM_\w+)["']:""", re.MULTILINE)
 _DEFAULT = re.compile(r"""os\.(?:getenv|environ\.get)\(\s*["'](VLLM_\w+)["'],\s*["']([\d.]+)["']\s*\)""")

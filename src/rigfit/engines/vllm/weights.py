@@ -33,7 +33,7 @@ def stage_weights(settings: Settings, situation: Situation) -> tuple[StageWeight
     cast = _cast_factor(checkpoint, settings)
     in_layers = cast * _online_factor(checkpoint, settings) / parallel.tensor
     dense = max(0, weights.total_bytes - named) * in_layers
-    experts = weights.expert_bytes * _padding_factor(checkpoint) * in_layers / parallel.data
+    experts = weights.expert_bytes * _padding_factor(checkpoint, parallel.tensor) * in_layers / parallel.data
     used_share = shape.experts.used / shape.experts.count if shape.experts else 1.0
     stages = []
     for stage, layers in enumerate(stage_layers(len(shape.layers), settings)):
@@ -76,17 +76,20 @@ def _online_factor(checkpoint: Checkpoint, settings: Settings) -> float:
     return _ONLINE_BITS.get(settings.quantization or "", 16.0) / 16
 
 
-def _padding_factor(checkpoint: Checkpoint) -> float:
-    """The MXFP4 kernels round the hidden size up to 256 and an expert's width to 128 (quantization/mxfp4.py)."""
+def _padding_factor(checkpoint: Checkpoint, ranks: int) -> float:
+    """MXFP4 kernels round the hidden size up to 256 and a rank's slice of an expert to 128 (quantization/mxfp4.py)."""
     shape = checkpoint.shape
     if checkpoint.quantization.format != "mxfp4" or shape.experts is None or not shape.experts.width:
         return 1.0
-    hidden, width = shape.hidden_size, shape.experts.width
+    hidden, width = shape.hidden_size, shape.experts.width / ranks
     return ceil(hidden / 256) * 256 / hidden * ceil(width / 128) * 128 / width
 
 
 def _doubt(checkpoint: Checkpoint) -> float:
-    """A config does not say for certain which modules of a quantized model stay in 16 bits."""
-    if checkpoint.weights.source == "config" and checkpoint.quantization.format not in _UNQUANTIZED:
-        return 0.04
-    return 0.05 if checkpoint.doubts and checkpoint.weights.source == "config" else 0.005
+    """A config does not say for certain which modules stay in 16 bits, nor an index whether a tied head is stored."""
+    weights = checkpoint.weights
+    if weights.source == "index" and checkpoint.shape.tied_embeddings:
+        return 0.005 + weights.embedding_bytes / max(1, weights.total_bytes)
+    if weights.source != "config":
+        return 0.005
+    return 0.05 if checkpoint.doubts else 0.03 if checkpoint.quantization.bits_per_weight < 8 else 0.01

@@ -1,0 +1,90 @@
+import shlex
+
+import pytest
+
+from rigfit.engines.engine import Inputs, Invocation
+from rigfit.engines.vllm import ENGINE
+from rigfit.errors import RigfitError
+
+
+def invocation(line, **env):
+    return Invocation(("vllm", "serve"), tuple(shlex.split(line)), env)
+
+
+@pytest.mark.parametrize(
+    ("line", "image", "words"),
+    [
+        ("/opt/bin/vllm serve m", None, 2),
+        ("python3.12 -m vllm.entrypoints.openai.api_server --model m", None, 3),
+        ("python -m vllm.entrypoints.cli.main serve m", None, 4),
+        ("--model m", "vllm/vllm-openai:v0.20.2", 0),
+        ("m --port 1", "vllm/vllm-openai", 0),
+        ("vllm serve m", "rocm/vllm:latest", 2),
+        ("vllm bench serve", None, None),
+        ("python -m http.server", "vllm/vllm-openai", None),
+        ("./start.sh", "someone/vllm-toolbox", None),
+        ("--model m", "other/image", None),
+        ("", None, None),
+    ],
+)
+def test_the_server_is_recognised_in_its_usual_forms(line, image, words):
+    argv = tuple(line.split())
+    assert ENGINE.recognise(argv, image) == (None if words is None else argv[:words])
+
+
+@pytest.mark.parametrize(
+    ("line", "inputs"),
+    [
+        ("m --served-model-name a b", Inputs("m")),
+        ("--enforce-eager m", Inputs("m")),
+        ("--odd-flag a b --model=m", Inputs("m")),
+        ("""m --speculative_config '{"model": "d", "method": "eagle3"}'""", Inputs("m", "d")),
+        ("m --speculative-config.model d", Inputs("m", "d")),
+        ("m --spec-model d", Inputs("m", "d")),
+        ("--config c.yaml", Inputs(None, settings_file="c.yaml")),
+    ],
+)
+def test_inputs_are_found_however_they_are_given(line, inputs):
+    assert ENGINE.inputs(invocation(line)) == inputs
+
+
+def test_the_command_line_overrides_a_settings_file(case):
+    text = "model: other\nmax_model_len: 4096\nmax-num-seqs: 3\nenforce-eager: true\nenable-prefix-caching: false\n"
+    merged = ENGINE.with_settings(invocation("m --config c.yaml --max-model-len 2048"), text)
+    llama = case("llama-3.1-8b")
+    plain = llama.assess("--max-model-len 2048 --max-num-seqs 3 --enforce-eager --no-enable-prefix-caching")
+    assert ENGINE.inputs(merged) == Inputs("m")
+    assert ENGINE.assess(merged, llama.situation) == plain
+
+
+@pytest.mark.parametrize("text", ["- a", "a: [", "a: !!python/object:os.system x"])
+def test_a_bad_settings_file_is_a_clear_error(text):
+    with pytest.raises(RigfitError, match="--config file"):
+        ENGINE.with_settings(invocation("--config c.yaml"), text)
+
+
+@pytest.mark.parametrize(
+    ("version", "flags", "code", "words"),
+    [
+        ("0.35.0", "--swap-space 4", "dropped-flag", "0.10 to 0.17"),
+        ("0.12.0", "--language-model-only", "unknown-flag", "0.17 to 0.35"),
+        ("0.35.0", "--max-modle-len 4", "unknown-flag", "`--max-model-len`"),
+    ],
+)
+def test_a_flag_that_the_release_lacks_is_explained(version, flags, code, words):
+    (finding,) = ENGINE.lint(invocation(f"m {flags}"), ENGINE.assume(version))
+    assert finding.code == code
+    assert words in finding.message
+
+
+def test_good_commands_raise_no_alarm():
+    line = (
+        "m -tp 2 -O3 --max_num_seqs=4 --kv-cache-memory 1G --no-enable-prefix-caching --trust-remote-code --api-key k "
+        "--compilation-config.cudagraph_mode NONE --tool-server demo --chat-template t --uvicorn-log-level info "
+        "--default-chat-template-kwargs {} --allowed-origins [] --no-async-scheduling --lora-modules a=b c=d"
+    )
+    assert ENGINE.lint(invocation(line, VLLM_API_KEY="k", HF_HOME="/x"), ENGINE.assume()) == ()
+
+
+def test_a_release_newer_than_any_known_is_not_second_guessed():
+    assert ENGINE.lint(invocation("m --new-flag", VLLM_NEW="1"), ENGINE.assume("0.99.0")) == ()

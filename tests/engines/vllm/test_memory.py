@@ -1,0 +1,206 @@
+import re
+import statistics
+from dataclasses import replace
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from benchmarks import vllm_accuracy
+from rigfit.engines.vllm import ENGINE
+from rigfit.errors import RigfitError
+from rigfit.memory import GIB, MIB, PoolUse
+from tests.support.outside import PUBLIC_DATA, needs_public_data
+
+H100S = "4x H100 + 512GiB RAM"
+SHORT = "--max-model-len 4096 "
+
+
+def first(case, flags, env=None):
+    return case.assess(flags, env).fit.pools[0]
+
+
+@needs_public_data
+def test_public_launches_match_exactly_given_the_pool_and_closely_without_it():
+    cases = vllm_accuracy.load_cases(PUBLIC_DATA)
+    checkable = [case for case in cases if case.record["arithmetic_agrees"]]
+    assert [case.record["id"] for case in checkable if not vllm_accuracy.arithmetic_agrees(case)] == []
+    misses = [vllm_accuracy.miss(case) for case in cases if case.weights_from]
+    assert statistics.median(abs(error) for error, _ in misses) <= 0.5
+    assert sum(abs(error) <= width for error, width in misses) >= 0.9 * len(misses)
+
+
+def test_more_ranks_than_kv_heads_copy_them(case):
+    moe = case("qwen3-30b-a3b", "8x H100 + 512GiB RAM")
+    held = [moe.assess(f"{SHORT} -tp {ranks} --kv-cache-memory-bytes 3G").fit.concurrency for ranks in (1, 2, 4, 8)]
+    assert held == [8, 16, 32, 32]
+
+
+def test_a_pipeline_divides_layers_and_its_last_stage_samples(case):
+    stages = case("llama-3.1-8b", H100S, "0.19.0").assess("-pp 2").fit.pools
+    assert stages[0].weights_bytes == pytest.approx(7.51 * GIB, rel=0.01)
+    assert stages[1].cache_bytes < stages[0].cache_bytes
+
+
+def test_the_operator_can_move_layers_between_stages(case):
+    stages = case("llama-3.1-8b", H100S).assess("-pp 2", {"VLLM_PP_LAYER_PARTITION": "24,8"}).fit.pools
+    assert stages[0].weights_bytes > 2 * stages[1].weights_bytes
+
+
+def test_data_parallelism_copies_a_dense_model_but_shares_out_experts(case):
+    dense, moe = case("qwen3-8b", H100S), case("qwen3-30b-a3b", H100S)
+    assert first(dense, "-dp 4").weights_bytes == first(dense, "").weights_bytes
+    assert first(moe, "-dp 4 -ep").weights_bytes < 0.35 * first(moe, "").weights_bytes
+
+
+@pytest.mark.parametrize(("version", "share"), [("0.12.0", 0.9), ("0.20.2", 0.92), ("0.35.0", 1 - 1.39 / 23.56)])
+def test_the_default_budget_follows_the_release(case, version, share):
+    pool = first(case("llama-3.1-8b", version=version), SHORT + "--enforce-eager")
+    assert pool.used_bytes - 0.39 * GIB == pytest.approx(share * pool.capacity_bytes, rel=0.001)
+
+
+def test_held_memory_fails_the_check_up_to_0_33_and_shrinks_the_pool_after(case):
+    busy = {"ram": {"total": "64GiB"}, "gpus": [{"name": "RTX 3090", "used": "3GiB"}]}
+    assert case("llama-3.1-8b", busy, "0.33.0").assess(SHORT).fit.verdict == "no"
+    shrunk, idle = first(case("llama-3.1-8b", busy), SHORT), first(case("llama-3.1-8b"), SHORT)
+    assert idle.cache_bytes - shrunk.cache_bytes == pytest.approx(3 * GIB, abs=MIB)
+
+
+@pytest.mark.parametrize(("utilization", "verdict"), [(0.97, "fits"), (0.98, "tight"), (0.995, "no")])
+def test_the_workers_own_context_counts_against_the_start_up_check(case, utilization, verdict):
+    flags = f"{SHORT} --gpu-memory-utilization {utilization}"
+    assert case("llama-3.1-8b", version="0.20.2").assess(flags).fit.verdict == verdict
+
+
+def test_graphs_come_out_of_the_pool_only_from_0_20(case):
+    def graphs(version):
+        llama = case("llama-3.1-8b", version=version)
+        return first(llama, SHORT + "--enforce-eager").cache_bytes - first(llama, SHORT).cache_bytes
+
+    assert graphs("0.19.1") == 0 < graphs("0.20.0")
+
+
+def test_windows_save_memory_unless_the_hybrid_manager_is_off(case):
+    gemma, flags = case("gemma-3-27b", H100S), "--max-model-len 131072 --kv-cache-memory-bytes 16G"
+    whole = gemma.assess(flags + " --disable-hybrid-kv-cache-manager").fit.concurrency
+    assert gemma.assess(flags).fit.concurrency > 3 * whole
+
+
+def test_a_draft_adds_its_weights_and_its_cache(case):
+    llama = case("llama-3.1-8b", draft="llama-3.1-8b-eagle3")
+    flags = SHORT + "--kv-cache-memory-bytes 2G "
+    plain, drafted = llama.assess(flags), llama.assess(flags + "-sc.model d -sc.num_speculative_tokens 3")
+    assert drafted.speculation == ("eagle3", 3)
+    assert drafted.fit.pools[0].weights_bytes > plain.fit.pools[0].weights_bytes
+    assert drafted.fit.concurrency == pytest.approx(plain.fit.concurrency * 32 / 33, rel=0.01)
+
+
+def test_offloaded_weights_move_to_ram_and_offloaded_cache_buys_no_context(case):
+    llama, flags = case("llama-3.1-8b"), "--max-model-len auto "
+    plain, moved = llama.assess(flags).fit, llama.assess(flags + "--cpu-offload-gb 4").fit
+    assert (moved.pools[0].cache_bytes - plain.pools[0].cache_bytes, moved.pools[1].weights_bytes) == (4 * GIB, 4 * GIB)
+    assert llama.assess(flags + "--kv-offloading-size 16").fit.context == plain.context
+    assert "ram is short by" in llama.findings(flags + "--kv-offloading-size 100")["does-not-fit"].message
+
+
+def test_the_cpu_platform_draws_on_ram(case):
+    assessment = case("llama-3.1-8b", "64GiB RAM").assess(SHORT, {"VLLM_CPU_KVCACHE_SPACE": "4"})
+    assert (assessment.fit.verdict, assessment.gpus, assessment.fit.concurrency) == ("fits", (), 8)
+    assert list(assessment.claim) == ["ram"]
+
+
+def test_an_encoder_has_no_cache(case):
+    fit = case("minilm").assess().fit
+    assert (fit.verdict, fit.context, fit.pools[0].cache_bytes) == ("fits", 512, 0)
+
+
+def test_each_remedy_that_is_offered_fits(case):
+    llama, flags = case("llama-3.1-8b", "2x RTX 3090 + 64GiB RAM", "0.20.2"), "--max-model-len 65536"
+    message = llama.findings(flags)["does-not-fit"].message
+    options = message.partition("It would fit with ")[2].split("; or ")
+    assert re.match(r"gpu0 is short by [\d.]+ GiB", message)
+    assert len(options) == 3
+    for option in options:
+        assert llama.assess(" ".join([flags, *re.findall("`(.*?)`", option)])).fit.verdict != "no"
+
+
+@pytest.mark.parametrize(
+    ("model", "hardware", "version", "flags", "code"),
+    [
+        ("llama-3.1-8b", H100S, None, "-tp 3", "uneven-split"),
+        ("llama-3.1-8b", H100S, None, "-tp 8", "does-not-fit"),
+        ("llama-3.1-8b", H100S, None, "-tp 2 -ep", "engine-refuses"),
+        ("qwen3-8b", H100S, None, "--max-model-len 64K", "context-above-limit"),
+        ("qwen3-8b", H100S, "0.12.0", "--max-model-len auto", "engine-refuses"),
+        ("tiny", "RTX 2080 Ti", None, "--dtype bfloat16", "engine-refuses"),
+        (
+            "qwen3.5-122b-a10b",
+            H100S,
+            "0.20.2",
+            "-tp 4 --enable-prefix-caching --kv-cache-dtype fp8 --max-num-batched-tokens 2048",
+            "batch-below-block",
+        ),
+    ],
+)
+def test_what_vllm_refuses_is_a_no(case, model, hardware, version, flags, code):
+    assessment = case(model, hardware, version).assess(flags)
+    assert (assessment.fit.verdict, assessment.findings[0].code) == ("no", code)
+
+
+def test_a_model_newer_than_the_engine_is_pointed_out(case):
+    assert "architecture-not-in-engine" in case("ling-3.0-flash", H100S, "0.20.2").findings("-tp 4")
+
+
+def test_ranks_beyond_this_host_are_no_error_under_ray(case):
+    assessment = case("llama-3.1-8b").assess(SHORT + "-pp 2 --distributed-executor-backend ray")
+    assert (assessment.fit.verdict, assessment.gpus) == ("fits", ("gpu0",))
+
+
+def test_a_measurement_replaces_the_estimate(case):
+    llama = case("llama-3.1-8b", version="0.12.0")
+    logged = PoolUse("gpu0", 0, round(14.99 * GIB), round(6.95 * GIB))
+    fit = llama.after(measured=(logged,)).assess("--max-model-len 31800 --gpu-memory-utilization 0.95").fit
+    assert (fit.basis, round(fit.concurrency, 2)) == ("measured", 1.79)
+    assert (fit.pools[0].weights_bytes, fit.pools[0].cache_bytes) == (logged.weights_bytes, logged.cache_bytes)
+
+
+def test_a_measured_extensible_pool_is_void_once_others_hold_more(case):
+    llama = case("llama-3.1-8b").after(measured=(PoolUse("gpu0", 0, 15 * GIB, 6 * GIB),))
+    machine = llama.situation.machine
+    busy = llama.having(machine=replace(machine, gpus=(replace(machine.gpus[0], held_bytes=4 * GIB),)))
+    assert (llama.assess(SHORT).fit.basis, busy.assess(SHORT).fit.basis) == ("measured", "predicted")
+
+
+def test_corrections_and_reserves_come_out_of_the_pool(case):
+    llama = case("llama-3.1-8b")
+    wary = llama.after(overhead_correction_bytes=GIB, reserve_bytes=GIB)
+    assert first(llama, SHORT).cache_bytes - first(wary, SHORT).cache_bytes == 2 * GIB
+
+
+def test_memory_flags_ignore_spelling_ports_and_names(case):
+    llama = case("llama-3.1-8b", H100S)
+    one = llama.assess("-tp 2 --port 1 --max-model-len 4K", {"CUDA_VISIBLE_DEVICES": "2,3"}).memory_flags
+    assert one == llama.assess("--max_model_len=4096 --tensor-parallel 2 --served-model-name x").memory_flags
+    assert one != llama.assess("-tp 2 --max-model-len 4k").memory_flags
+
+
+FLAGS = "-tp -pp -dp -dcp -sc -cc --max-model-len --gpu-memory-utilization --max-num-seqs --max-num-batched-tokens "
+FLAGS += "--block-size --kv-cache-dtype --kv-cache-memory-bytes --cpu-offload-gb --offload-group-size --spec-tokens"
+VALUES = ["0", "1", "2", "64", "-1", "0.5", "0.001", "1e999", "nan", "9" * 14, "1T", "auto", "fp8", "{}", "[]", "²", ""]
+
+
+@settings(max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.dictionaries(st.sampled_from(FLAGS.split()), st.sampled_from(VALUES), max_size=2))
+def test_any_values_give_a_verdict_or_a_clear_error(hybrid, flags):
+    invocation = replace(hybrid.invocation(), args=tuple(word for pair in flags.items() for word in pair))
+    try:
+        fit = ENGINE.assess(invocation, hybrid.situation).fit
+    except RigfitError as failure:
+        assert failure.remedy
+    else:
+        assert fit.context_range[0] <= fit.context <= fit.context_range[1]
+
+
+@pytest.fixture
+def hybrid(case):
+    return case("qwen3.6-35b-a3b", "2x RTX 3090 + 64GiB RAM", quantization="awq")
