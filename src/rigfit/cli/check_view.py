@@ -62,7 +62,10 @@ def _overview(rows: Sequence[tuple[str | None, Plan]]) -> Table:
         table.add_column(heading, justify="left" if heading in ("host", "fit") else "right", no_wrap=True)
     for host, plan in rows:
         pools = plan.fit.pools if plan.fit else ()
-        sizes = [sum(pool.used_bytes for pool in pools if (pool.name == RAM) == in_ram) for in_ram in (False, True)]
+        sizes = [
+            sum(pool.used_bytes for pool in pools if (pool.name.rpartition("/")[2] == RAM) == in_ram)
+            for in_ram in (False, True)
+        ]
         is_external = not (plan.launch.argv or plan.findings or plan.fit)
         table.add_row(
             Text(plan.model),

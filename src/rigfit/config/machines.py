@@ -90,6 +90,9 @@ def check_placement(entry: Entry, node: Node, hosts: Mapping[str, Host]) -> None
             raise node.children[key].error(f"`{key}` names a host twice", "Name each once.")
     if len(entry.span) == 1:
         raise node.children["span"].error("`span` needs two hosts or more", "For one host, write `hosts:`.")
+    if entry.span and entry.wish is None:
+        remedy = "Name the model with `model:`, or start the workers yourself and write `hosts:`."
+        raise node.children["span"].error("`span` is for declared models", remedy)
     if entry.span and entry.hosts:
         remedy = "Keep `span` to split the model over these hosts, or `hosts` to run it whole on one of them."
         raise node.children["span"].error("`span` and `hosts` exclude each other", remedy)

@@ -136,12 +136,52 @@ class Knob:
     options: tuple[Mapping[str, str | None], ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Member:
+    """One host of a span. Its worker's address and port are placeholders until the launch."""
+
+    host: str
+    gpu_count: int = 0
+
+    @property
+    def address(self) -> str:
+        return f"${{ADDRESS.{self.host}}}"
+
+    @property
+    def port(self) -> str:
+        return f"${{PORT.{self.host}}}"
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    argv: tuple[str, ...]
+    env: tuple[str, ...]
+    address: str
+    ready_line: str = ""  # in its log; with none, it is ready when its port accepts a connection
+
+
+class Spanning(Protocol):
+    """How an engine runs one model over several hosts. The first Member runs the engine as well as a worker."""
+
+    PROTOCOL: str
+
+    def adapt(self, wish: Wish, situation: Situation, members: Sequence[Member]) -> tuple[Wish, Situation]:
+        """For planning on a machine that has every Member's devices, in their order."""
+
+    def head(self, build: Build, members: Sequence[Member]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The further arguments and K=V settings that lead the engine to its workers."""
+
+    def worker(self, build: Build, gpus: Sequence[Gpu], address: str, port: int, head: str | None) -> Worker:
+        """`head` is where the first host's worker listens, and None for that worker itself."""
+
+
 class Engine(Protocol):
     """Only `find`, `inspect`, `install` and `installed` touch the machine; the rest are pure."""
 
     kind: str
     formats: frozenset[str]
     controls: Controls
+    spanning: Spanning
 
     def recognise(self, argv: Sequence[str], image: str | None = None) -> tuple[str, ...] | None:
         """The leading words of `argv` that are this engine's program. In an image they may be none at all: ()."""

@@ -17,6 +17,7 @@ from rigfit.gateway.bodies import Asked
 from rigfit.gateway.broadcast import Broadcast
 from rigfit.gateway.call import Call
 from rigfit.gateway.hosts.membership import Membership
+from rigfit.gateway.hosts.neighbours import Neighbours
 from rigfit.gateway.inflight import Inflight
 from rigfit.gateway.listing import capabilities_of, model_states, own_model
 from rigfit.gateway.names import Names, destinations
@@ -42,6 +43,8 @@ class Gateway:
         self.gatekeeper = Gatekeeper(config)
         self.events = Broadcast()
         self.fleet = Membership(self.supervisor, lambda entry: own_model(self, entry, entry.id), self._fleet_changed)
+        if host:
+            self.supervisor.join(Neighbours(self.fleet.roster, self.supervisor))
         self.names = Names(self.supervisor, self.fleet)
         self.peers = Peers(self._bind_names, self.logs.warn)
         self.inflight = Inflight(config, self.events)

@@ -13,7 +13,7 @@ from types import MappingProxyType
 from rigfit.checkpoints import MissingModel, convert, download
 from rigfit.config.values import Config, Entry, Host
 from rigfit.engines import ENGINES
-from rigfit.engines.engine import Diagnosis, Situation
+from rigfit.engines.engine import Build, Diagnosis, Situation
 from rigfit.errors import RigfitError, UsageError
 from rigfit.files import read_written_text, state_dir
 from rigfit.findings import Finding, error, note, warning
@@ -31,6 +31,7 @@ from rigfit.planning.devices import is_device_setting, narrowed
 from rigfit.planning.experience import appraise, launch_key, observe, predict
 from rigfit.planning.opaque import observe_opaque, plan_opaque, unrecognised
 from rigfit.planning.ranking import rank
+from rigfit.planning.span import join, plan_span
 from rigfit.progress import Report
 from rigfit.store.ledger import living_pids
 from rigfit.wishes import Wish
@@ -39,7 +40,8 @@ from rigfit.wishes import Wish
 class Inventory:
     """A snapshot: the machine, headers and engines are each looked at once. Make a new one to look again.
 
-    `elsewhere` says that `host` may not be this machine, so that its engines are not sought here.
+    `elsewhere` says that `host` may not be this machine, so that its engines are not sought here. `others` are
+    the machines of other hosts, for models that span them, in place of what the config says of those.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Inventory:
         offline: bool = False,
         engine_versions: Mapping[str, str] = MappingProxyType({}),
         elsewhere: bool = False,
+        others: Mapping[str, Machine] = MappingProxyType({}),
     ) -> None:
         if host is not None and host not in config.hosts:
             raise UsageError(
@@ -59,6 +62,7 @@ class Inventory:
         settings = config.hosts[host] if host else Host()
         self.host = host
         self._elsewhere = elsewhere
+        self._others = {**{name: host.hardware for name, host in config.hosts.items() if host.hardware}, **others}
         self._described = hardware or settings.hardware or config.hardware
         self._conversations = str(state_dir() / "conversations") if config.conversation_cache_bytes else None
         self._shelf = Shelf(offline)
@@ -118,6 +122,13 @@ class Inventory:
                 if checkpoint.path is None:
                     self._shelf.remember(download(checkpoint, report))
         return self.prepare(entry, report)
+
+    def engine_of(self, entry: Entry, kind: str, report: Report) -> Build:
+        """For a host that runs only a worker, and needs no weights. It is installed if it must be."""
+        name = entry.wish.engine if entry.wish and entry.wish.engine else kind
+        if not (supply := self._builds.supply(name, self.machine)).present:
+            self._builds.install(supply, self.machine, report)
+        return self._builds.supply(name, self.machine).build
 
     def subject(self, entry: Entry, launch: Launch | None = None) -> Subject:
         """An entry's command, or another launch of it, as its engine sees it. Raises for an opaque command."""
@@ -207,8 +218,11 @@ class Inventory:
         try:
             candidate = gather(reference, wish, self._shelf, self._builds, self.machine)
             situation, supply = self._situation(entry, candidate), candidate.supply
-            past = self._records.past(entry.id)
-            plan = plan_declared(entry, wish, supply.engine, situation, past, self._conversations)
+            if entry.span:
+                plan = plan_span(entry, wish, supply.engine, situation, join(self._spanned(entry)))
+            else:
+                past = self._records.past(entry.id)
+                plan = plan_declared(entry, wish, supply.engine, situation, past, self._conversations)
         except RigfitError as failure:
             is_wrong = isinstance(failure, UsageError)
             finding = error("impossible-setting", _sentence(failure)) if is_wrong else self._trouble(failure)
@@ -218,6 +232,12 @@ class Inventory:
             findings.append(warning("engine-missing", _sentence(supply.trouble)))
         plan = replace(plan, reference=reference, missing=candidate.missing, files=_files(situation))
         return with_findings(plan, *findings), candidate
+
+    def _spanned(self, entry: Entry) -> dict[str, Machine]:
+        if unknown := [host for host in entry.span[1:] if host not in self._others]:
+            remedy = "A running gateway asks it. For `rigfit check`, give that host a `hardware:` key."
+            raise RigfitError(f"{entry.id} spans {unknown[0]}, whose hardware is not known.", remedy)
+        return {entry.span[0]: self.machine, **{host: self._others[host] for host in entry.span[1:]}}
 
     def _outcome_for(self, entry: Entry, wish: Wish, launch: Launch | None) -> tuple[Plan, Candidate | RigfitError]:
         """The candidate that a launch ran, which may no longer be the best."""

@@ -4,7 +4,7 @@ Memory is whole bytes, with the unit in the name; it is converted only for displ
 """
 
 from rigfit.memory.fit import Basis, Fit, PoolUse, Verdict
-from rigfit.memory.launch import PORT, Controls, Launch, LaunchKey, Observation
+from rigfit.memory.launch import PORT, Controls, Launch, LaunchKey, Observation, Share
 from rigfit.memory.pools import RAM, Claim, Holder, Pool
 from rigfit.memory.sizes import GIB, KIB, MIB, format_size, parse_count, parse_size
 
@@ -24,6 +24,7 @@ __all__ = [
     "Observation",
     "Pool",
     "PoolUse",
+    "Share",
     "Verdict",
     "format_size",
     "parse_count",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rigfit.findings import Finding
-from rigfit.memory import Controls, Fit, Launch
+from rigfit.memory import Controls, Fit, Launch, Share
 from rigfit.planning.formats import Support
 
 
@@ -54,6 +54,7 @@ class Plan:
     reference: str | None = None  # the candidate of a declared entry that this plan is for
     proven: bool = False  # this command has already worked for this entry
     ranking: str | None = None  # among several candidates, why it has its place
+    shares: tuple[Share, ...] = ()  # when it spans hosts; the first runs the engine
 
     @property
     def fails(self) -> bool:

@@ -17,6 +17,7 @@ from rigfit.planning import Plan
 from rigfit.runtime import health, ports
 from rigfit.runtime.containers import Container, client_and_name, publishing
 from rigfit.runtime.conversations import Conversations
+from rigfit.runtime.crew import Crew
 from rigfit.runtime.lease import Endpoint
 from rigfit.runtime.logs import LogBook
 from rigfit.runtime.process import Process, describe_exit
@@ -37,6 +38,7 @@ class Instance:
         self.plan = plan
         self.launch = launch
         self.process: Process | None = None
+        self.crew: Crew | None = None
         self.port: int | None = None
         self.progress = ""
         self.serving = False
@@ -70,6 +72,8 @@ class Instance:
         conversations = self._conversations()
         if conversations:
             conversations.make_folder()
+        if self.crew:
+            await self.crew.gather()
         process = await self._spawn()
         await self._until_ready(process)
         self.load_seconds = time.monotonic() - began
@@ -104,6 +108,8 @@ class Instance:
             if problem := await self.process.end(grace_seconds, stop_argv):
                 self._logs.error(f"<{self.entry.id}> {problem}")
             self.process = None
+        if self.crew:
+            await self.crew.dismiss()
         if self._reservation:
             self._reservation.release()
             self._reservation = None
@@ -147,11 +153,13 @@ class Instance:
 
     async def _until_ready(self, process: Process) -> None:
         polling = asyncio.ensure_future(self._poll(process))
-        outcomes: list[asyncio.Future[Any]] = [polling, process.exited]
+        outcomes: list[asyncio.Future[Any]] = [polling, process.exited, *([self.crew.lost] if self.crew else [])]
         try:
             await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         finally:
             polling.cancel()
+        if self.crew and self.crew.lost.done():
+            raise RigfitError(self.crew.lost.result())
         if process.exited.done():
             status = process.exited.result()
             remedy = "`cmd` must stay in the foreground." if status == 0 else ""
@@ -199,4 +207,5 @@ class Instance:
         return {**os.environ, **{name: value for name, equals, value in settings if name and equals}}
 
     def _on_port(self, text: str) -> str:
+        text = self.crew.placed(text) if self.crew else text
         return text if self.port is None else with_port(text, self.port)

@@ -1,14 +1,15 @@
 """The work that the planning process does. Each job is a frozen value that crosses to it pickled."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from rigfit.config import Config, Entry
+from rigfit.engines.engine import Worker
 from rigfit.hardware import Machine
-from rigfit.memory import Claim, Launch
+from rigfit.memory import Claim, Launch, Share
 from rigfit.planning import Plan
 from rigfit.progress import Step
 
@@ -25,7 +26,7 @@ class Explanation:
     out_of_memory: bool
 
 
-Result = Plan | Step | Explanation
+Result = Plan | Step | Explanation | Worker
 Emit = Callable[[Result], None]
 
 
@@ -34,11 +35,12 @@ class Setting:
     config: Config
     host: str | None
     machine: Machine
+    others: Mapping[str, Machine] = field(default_factory=dict)  # of the hosts that a model spans
 
     def inventory(self, *, offline: bool = False) -> "Inventory":
         from rigfit.inventory import Inventory
 
-        return Inventory(self.config, host=self.host, hardware=self.machine, offline=offline)
+        return Inventory(self.config, host=self.host, hardware=self.machine, offline=offline, others=self.others)
 
 
 class Job(Protocol):
@@ -74,6 +76,24 @@ class Preparation:
 
 
 @dataclass(frozen=True, slots=True)
+class Muster:
+    """The command of this host's worker for a model that spans hosts."""
+
+    entry: Entry
+    share: Share
+    address: str
+    port: int
+    head: str | None
+
+    def run(self, setting: Setting, emit: Emit) -> None:
+        from rigfit.engines import ENGINES
+
+        build = setting.inventory().engine_of(self.entry, self.share.engine, emit)
+        gpus = [gpu for gpu in setting.machine.gpus if gpu.pool in self.share.claim]
+        emit(ENGINES[build.kind].spanning.worker(build, gpus, self.address, self.port, self.head))
+
+
+@dataclass(frozen=True, slots=True)
 class Lesson:
     """Record a launch that worked, and plan again in its light."""
 
@@ -100,6 +120,6 @@ class Inquest:
         inventory = setting.inventory(offline=True)
         if diagnosis := inventory.diagnose(self.log_lines):
             emit(Explanation(diagnosis.lines, diagnosis.remedy, diagnosis.out_of_memory))
-            if diagnosis.out_of_memory:
+            if diagnosis.out_of_memory and not self.entry.span:
                 inventory.learn_from_failure(self.entry, self.launch, self.log_lines)
                 emit(setting.inventory(offline=True).plan(self.entry))

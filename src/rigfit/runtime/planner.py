@@ -2,18 +2,19 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from rigfit.config import Entry
+from rigfit.engines.engine import Worker
 from rigfit.errors import RigfitError
 from rigfit.hardware import Machine
-from rigfit.memory import MIB, Claim, Launch
+from rigfit.memory import MIB, Claim, Launch, Share
 from rigfit.planning import Plan
 from rigfit.progress import Report, Step, unreported
 from rigfit.runtime.devices import Devices
-from rigfit.runtime.jobs import Explanation, Inquest, Job, Lesson, Preparation, Setting, Survey
+from rigfit.runtime.jobs import Explanation, Inquest, Job, Lesson, Muster, Preparation, Setting, Survey
 from rigfit.runtime.revisions import Revisions
 from rigfit.runtime.worker import run_job
 
@@ -30,6 +31,7 @@ class _Known:
 
 class Planner:
     def __init__(self, revisions: Revisions, devices: Devices, on_plan: Callable[[str], None]) -> None:
+        self.ask_machine: Callable[[str], Awaitable[Machine]] | None = None  # another host's
         self._revisions = revisions
         self._devices = devices
         self._on_plan = on_plan
@@ -54,11 +56,17 @@ class Planner:
         if plan and plan.launch.claim is None and (lesson := self._lessons.get(entry.id)):
             await lesson.wait()  # or it would run alone a second time
             plan = self.plan(entry.id)
-        if plan and _still_holds(self._known[entry.id], machine):
+        if plan and not entry.span and _still_holds(self._known[entry.id], machine):
             return plan, machine
         plan, _ = await self._run(Preparation(entry), urgent=True, report=report)
         assert plan is not None  # a Preparation gives a Plan or raises
         return plan, await self._devices.look()
+
+    async def worker(self, entry: Entry, share: Share, address: str, port: int, head: str | None) -> Worker:
+        setting = Setting(self._revisions.config, self._revisions.host, await self._devices.look())
+        async with aclosing(run_job(Muster(entry, share, address, port, head), setting, urgent=True)) as results:
+            (worker,) = [result async for result in results if isinstance(result, Worker)]
+        return worker
 
     async def learn(self, entry: Entry, launch: Launch, log: Sequence[str], used: Claim, load_seconds: float) -> None:
         """Record a launch, once: swapping to and fro teaches nothing new, and would cost a process each time."""
@@ -74,7 +82,8 @@ class Planner:
             done.set()
 
     def has_learned(self, entry: Entry, launch: Launch) -> bool:
-        return (self._revisions.of(entry.id), launch.argv, launch.env) in self._learned
+        """What one host sees of a model that spans several teaches nothing."""
+        return bool(entry.span) or (self._revisions.of(entry.id), launch.argv, launch.env) in self._learned
 
     def relearn(self, model: str) -> None:
         """What was learned of it is out of date."""
@@ -91,7 +100,7 @@ class Planner:
         self, job: Job, *, urgent: bool, replace: bool = True, report: Report = unreported
     ) -> tuple[Plan | None, Explanation | None]:
         config, revisions = self._revisions.config, self._revisions.snapshot()
-        setting = Setting(config, self._revisions.host, await self._devices.look())
+        setting = Setting(config, self._revisions.host, await self._devices.look(), await self._others(job))
         plan = explanation = None
         async with aclosing(run_job(job, setting, urgent=urgent)) as results:
             async for result in results:
@@ -99,11 +108,15 @@ class Planner:
                     report(result)
                 elif isinstance(result, Explanation):
                     explanation = result
-                else:
+                elif isinstance(result, Plan):
                     plan = result
                     if self._is_current(job, plan, revisions) and (replace or not self.plan(plan.model)):
                         self._remember(plan, revisions[plan.model], setting.machine)
         return plan, explanation
+
+    async def _others(self, job: Job) -> dict[str, Machine]:
+        hosts = job.entry.span[1:] if isinstance(job, Preparation) else ()
+        return {host: await self.ask_machine(host) for host in hosts} if self.ask_machine else {}
 
     def _is_current(self, job: Job, plan: Plan, revisions: dict[str, int]) -> bool:
         """A reload may have changed the entry while the job waited or ran."""

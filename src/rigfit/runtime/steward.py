@@ -13,6 +13,7 @@ from rigfit.memory import Claim, Launch
 from rigfit.planning import Plan
 from rigfit.progress import Step
 from rigfit.runtime import failures
+from rigfit.runtime.crew import Crew, Neighbours
 from rigfit.runtime.devices import Devices
 from rigfit.runtime.instance import EngineFailed, Instance
 from rigfit.runtime.lease import Lease
@@ -40,6 +41,7 @@ class Workshop:
     session: Callable[[], aiohttp.ClientSession]
     send: Callable[[events.Event], None]
     changed: Callable[[str], None]
+    neighbours: Callable[[], Neighbours | None]
 
 
 class Steward:
@@ -165,6 +167,8 @@ class Steward:
     async def _start(self, entry: Entry, plan: Plan | None, launch: Launch) -> None:
         shop = self._shop
         instance = self.instance = Instance(entry, plan, launch, shop.logs, shop.session())
+        if plan and plan.shares:
+            instance.crew = Crew(entry, plan.shares, shop.neighbours(), shop.planner, shop.logs)
         self.starts += 1
         shop.logs.info(f"<{self.model}> starts")
         other_ports = {entry.port for entry in shop.revisions.config.models.values() if entry.port}

@@ -4,8 +4,8 @@ import asyncio
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -13,9 +13,10 @@ import aiohttp
 
 from rigfit.config import Config, Entry
 from rigfit.hardware import Machine
-from rigfit.memory import Claim
+from rigfit.memory import Claim, Share
 from rigfit.planning import Plan
 from rigfit.progress import Report
+from rigfit.runtime.crew import Neighbours, Post, Running, own_worker
 from rigfit.runtime.devices import Devices
 from rigfit.runtime.guests import Guest
 from rigfit.runtime.lease import Endpoint, Lease, Refusal
@@ -58,7 +59,9 @@ class Supervisor:
             lambda: self._session,
             self._send,
             self._changed,
+            lambda: self._neighbours,
         )
+        self._neighbours: Neighbours | None = None
         self._scheduler = Scheduler()
         self._stewards: dict[str, Steward] = {}
         self._guests: dict[str, Guest] = {}
@@ -154,6 +157,25 @@ class Supervisor:
         except BaseException:
             self._dismiss(guest.model)
             raise
+
+    def join(self, neighbours: Neighbours) -> None:
+        """So that models can span hosts."""
+        self._neighbours, self._planner.ask_machine = neighbours, neighbours.machine
+
+    def worker(self, entry: Entry, share: Share, address: str, head: Post) -> AbstractAsyncContextManager[Running]:
+        """For a model whose engine runs on another host. Its memory must have been borrowed."""
+        return own_worker(entry, share, address, head, self._planner, self.logs)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """`close` waits for it."""
+        return self._tasks.spawn(work)
+
+    def keeps_others_waiting(self) -> bool:
+        """A model waits for room that it cannot be given now."""
+        waiting = (
+            slot.model for slot in self._scheduler.slots.values() if slot.waiters and slot.phase is Phase.STOPPED
+        )
+        return any(self.room(model) == "busy" for model in waiting)
 
     async def unload(self, model: str | None = None) -> None:
         self._send(events.UnloadAsked(model))

@@ -48,6 +48,8 @@ class Watch:
     def begin(self, tasks: Tasks) -> None:
         self._task = tasks.spawn(self._watch())
         self._process.exited.add_done_callback(self._exited)
+        if crew := self._instance.crew:
+            crew.lost.add_done_callback(self._lost_a_worker)
 
     async def end(self) -> None:
         self._process.exited.remove_done_callback(self._exited)
@@ -114,6 +116,10 @@ class Watch:
     def _exited(self, status: asyncio.Future[int]) -> None:
         if self._task:
             self._crashed(f"it {describe_exit(status.result())}")
+
+    def _lost_a_worker(self, reason: asyncio.Future[str]) -> None:
+        if self._task:
+            self._crashed(reason.result())
 
     def _crashed(self, cause: str) -> None:
         self._instance.serving = False

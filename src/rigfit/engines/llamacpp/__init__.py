@@ -9,8 +9,19 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from rigfit.engines.engine import Engine, Inputs, Invocation
-from rigfit.engines.llamacpp import assessment, backends, builds, diagnosis, knobs, lint, log, proposal, versions
+from rigfit.engines.engine import Engine, Inputs, Invocation, Spanning
+from rigfit.engines.llamacpp import (
+    assessment,
+    backends,
+    builds,
+    diagnosis,
+    knobs,
+    lint,
+    log,
+    proposal,
+    spanning,
+    versions,
+)
 from rigfit.engines.llamacpp.options import FLAGS, read_arguments
 from rigfit.engines.llamacpp.program import KIND
 from rigfit.memory import Controls
@@ -31,6 +42,7 @@ class _LlamaCpp:
         private=("/slots/",),
     )
 
+    spanning: Spanning = spanning
     spellings = staticmethod(FLAGS.spellings)
     lint = staticmethod(lint.lint)
     assess = staticmethod(assessment.assess)

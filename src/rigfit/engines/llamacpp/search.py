@@ -14,7 +14,7 @@ from rigfit.engines.llamacpp.cache import can_quantize, padded
 from rigfit.engines.llamacpp.memory import Estimate, MemoryModel
 from rigfit.engines.llamacpp.packing import SHORTEST_CONTEXT, Packer, cautious_room_bytes, longest, with_context
 from rigfit.engines.llamacpp.settings import ALL_LAYERS, KV_BYTES_PER_VALUE, Drafting, Settings
-from rigfit.errors import RigfitError
+from rigfit.errors import UsageError
 from rigfit.hardware import Gpu
 from rigfit.memory import GIB
 from rigfit.wishes import Wish
@@ -145,7 +145,7 @@ class Search:
         elif name in KV_BYTES_PER_VALUE:
             names = [name]
         else:
-            raise RigfitError(f"llama.cpp has no KV type {name}.", f"Use auto, {', '.join(KV_BYTES_PER_VALUE)}.")
+            raise UsageError(f"llama.cpp has no KV type {name}.", f"Use auto, {', '.join(KV_BYTES_PER_VALUE)}.")
         keys, values = self.base.kv_types
         pairs = (
             (keys if "--cache-type-k" in self.fixed else name, values if "--cache-type-v" in self.fixed else name)

@@ -8,8 +8,20 @@ Block arithmetic is exact and only the overhead is estimated. What differs by re
 This package never imports vLLM.
 """
 
-from rigfit.engines.engine import Engine
-from rigfit.engines.vllm import assessment, builds, command, devices, diagnosis, install, knobs, lint, log, proposal
+from rigfit.engines.engine import Engine, Spanning
+from rigfit.engines.vllm import (
+    assessment,
+    builds,
+    command,
+    devices,
+    diagnosis,
+    install,
+    knobs,
+    lint,
+    log,
+    proposal,
+    spanning,
+)
 from rigfit.memory import Controls
 
 __all__ = ["ENGINE"]
@@ -59,6 +71,7 @@ class _Vllm:
     formats = frozenset({"safetensors"})
     controls = Controls(sleep="/sleep?level=1", wake="/wake_up", private=_PRIVATE_ROUTES)
 
+    spanning: Spanning = spanning
     recognise = staticmethod(command.recognise)
     inputs = staticmethod(command.inputs)
     with_settings = staticmethod(command.with_settings)

@@ -20,7 +20,7 @@ from rigfit.gateway.ollama import cards, questions, replies, wire
 from rigfit.gateway.ollama.questions import Question
 from rigfit.gateway.ollama.replies import Json, Moments, Piece
 from rigfit.gateway.operations import load
-from rigfit.gateway.reply import ClientReply
+from rigfit.gateway.reply import JSON_LINES, ClientReply
 from rigfit.gateway.routing import Route
 from rigfit.gateway.timestamps import rfc3339
 
@@ -28,7 +28,6 @@ _Request = TypeVar("_Request", bound=wire.Named)
 _Fields = Callable[[Piece, Sequence[Json]], Json]
 
 _STARTED_AT = time()
-_LINES = [(b"content-type", b"application/x-ndjson"), (b"x-accel-buffering", b"no")]
 _NOT_OFFERED = "rigfit does not offer {}: its models come from its config file."
 
 
@@ -200,7 +199,7 @@ async def _stream(
     try:
         async for line in lines:
             if not reply.status:
-                reply.start(200, _LINES, None)
+                reply.start(200, JSON_LINES, None)
             if not reply.write(msgspec.json.encode(line) + b"\n"):
                 async with asyncio.timeout(STALL_SECONDS):
                     await reply.drain()

@@ -13,6 +13,7 @@ from rigfit.gateway.routes import (
     passthrough,
     realtime,
     streams,
+    workers,
 )
 
 ROUTES = (
@@ -22,6 +23,7 @@ ROUTES = (
     *catalog.ROUTES,
     *operate.ROUTES,
     *fleet.ROUTES,
+    *workers.ROUTES,
     *loans.ROUTES,
     *streams.ROUTES,
     *history.ROUTES,

@@ -16,14 +16,12 @@ from rigfit.gateway.failures import Failure, json_response
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.hosts.hop import DECLINED_HEADER, HOP_HEADER, RELAY_PATH, Full, Hop
 from rigfit.gateway.hosts.remote import call_hosts
-from rigfit.gateway.reply import ClientReply
+from rigfit.gateway.reply import JSON_LINES, ClientReply
 from rigfit.gateway.routes.passthrough import pass_socket, ready_address
 from rigfit.gateway.routing import ANY, Route
 from rigfit.gateway.websockets import Tunnel, is_upgrade
 from rigfit.hardware import as_description
 from rigfit.memory import KIB
-
-_LINES = [(b"content-type", b"application/x-ndjson"), (b"x-accel-buffering", b"no")]
 
 
 class _DrainAsked(msgspec.Struct, forbid_unknown_fields=True):
@@ -81,7 +79,7 @@ async def _offers(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Str
         yield gateway.fleet.follow(send)
         yield asyncio.create_task(beat(send)).cancel
 
-    return await gateway.events.follow(request, _LINES, subscribe)
+    return await gateway.events.follow(request, JSON_LINES, subscribe)
 
 
 async def _relay(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.StreamResponse:

@@ -1,0 +1,49 @@
+"""One model over several hosts, by llama.cpp's RPC back end. Every host runs a worker, and the server only directs."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rigfit.engines.engine import Build, Member, Situation, Worker
+from rigfit.engines.llamacpp.backends import select_devices
+from rigfit.engines.llamacpp.source import RPC_WORKERS
+from rigfit.errors import RigfitError
+from rigfit.hardware import Gpu
+from rigfit.wishes import Wish
+
+PROTOCOL = "llama.cpp's RPC"
+
+_DRIVES_EVERY_VENDOR = "vulkan"
+
+
+def adapt(wish: Wish, situation: Situation, members: Sequence[Member]) -> tuple[Wish, Situation]:
+    """Each worker has a back end of its own, so vendors may mix."""
+    gpus = tuple(replace(gpu, vendor="unknown") for gpu in situation.machine.gpus)
+    build = replace(situation.build, backend=_DRIVES_EVERY_VENDOR)
+    return wish, replace(situation, machine=replace(situation.machine, gpus=gpus), build=build)
+
+
+def head(build: Build, members: Sequence[Member]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """RPC devices come first in the engine's list, so --tensor-split gives none to a GPU that cannot be hidden."""
+    workers = ",".join(f"{member.address}:{member.port}" for member in members)
+    return ("--rpc", workers), select_devices((), build)
+
+
+def worker(build: Build, gpus: Sequence[Gpu], address: str, port: int, head: str | None) -> Worker:
+    address = address if head else "127.0.0.1"
+    argv = (_program(build), "--host", address, "--port", str(port), *(() if gpus else ("--device", "CPU")))
+    return Worker(argv, (*build.env, *select_devices(gpus, build)), address)
+
+
+def _program(build: Build) -> str:
+    server = shutil.which(build.command[-1]) or build.command[-1]
+    places = os.pathsep.join((str(Path(server).parent), str(Path(server).resolve().parent)))
+    for name in RPC_WORKERS:
+        if found := shutil.which(name, path=places):
+            return found
+    raise RigfitError(
+        f"There is no {RPC_WORKERS[0]} beside {server}. conda-forge's llama.cpp has none.",
+        "Give this engine `source:`, and rigfit builds it with RPC; or name a build made with -DGGML_RPC=ON.",
+    )

@@ -1,0 +1,69 @@
+"""This host's part of a model that spans hosts. It lasts as long as the connection on which it was asked for."""
+
+import asyncio
+import ipaddress
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack
+from urllib.parse import unquote
+
+import msgspec
+from aiohttp import web
+
+from rigfit.config import Entry
+from rigfit.errors import RigfitError
+from rigfit.gateway.access import Access
+from rigfit.gateway.bodies import read_body
+from rigfit.gateway.broadcast import Send, Unsubscribe
+from rigfit.gateway.failures import Failure
+from rigfit.gateway.gateway import Gateway
+from rigfit.gateway.hosts.neighbours import WORKERS_PATH, Order, Word
+from rigfit.gateway.reply import JSON_LINES
+from rigfit.gateway.routing import Route
+from rigfit.memory import KIB
+
+_LOOK_SECONDS = 0.25
+_DRAINING_SECONDS = 60  # beyond maxWait, for busy models to end their requests
+
+
+async def _work(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.StreamResponse:
+    entry = gateway.config.models.get(unquote(rest))
+    try:
+        order = msgspec.json.decode(await read_body(request, 16 * KIB), type=Order)
+        ipaddress.ip_address(order.head.address)
+    except ValueError as error:
+        raise Failure(400, f"the order for a worker cannot be read: {error}") from None
+    if entry is None or gateway.host not in entry.span[1:] or order.host != entry.span[0]:
+        raise Failure(404, "its config does not span that model there. Give every host the same file.")
+    # The address at which the asking host found this one, which is the one that the config names.
+    address = request.get_extra_info("sockname")[0].removeprefix("::ffff:")
+
+    def subscribe(send: Send) -> Iterator[Unsubscribe]:
+        def say(word: Word) -> None:
+            send(msgspec.json.encode(word) + b"\n")
+
+        yield gateway.supervisor.spawn(_keep(gateway, entry, order, address, say)).cancel
+
+    return await gateway.events.follow(request, JSON_LINES, subscribe)
+
+
+async def _keep(gateway: Gateway, entry: Entry, order: Order, address: str, say: Callable[[Word], None]) -> None:
+    supervisor, share = gateway.supervisor, order.share
+    try:
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(gateway.fleet.roster.while_up(order.host, lambda: 2))
+            async with asyncio.timeout(gateway.config.max_wait + _DRAINING_SECONDS):
+                stack.callback((await supervisor.borrow(f"{entry.id} for {order.host}", share.claim)).release)
+            running = await stack.enter_async_context(supervisor.worker(entry, share, address, order.head))
+            gateway.logs.warn(f"<{entry.id}> has a worker on {address}:{running.post.port}, which asks for no key")
+            say(Word(ready=running.post))
+            while not (await asyncio.wait([running.process.exited], timeout=_LOOK_SECONDS))[0]:
+                if supervisor.keeps_others_waiting():
+                    say(Word(wanted=True))
+            raise running.failure()
+    except TimeoutError:
+        say(Word(ended="its memory did not come free in time."))
+    except RigfitError as failure:
+        say(Word(ended=gateway.logs.masked(str(failure))))
+
+
+ROUTES = (Route("POST", f"{WORKERS_PATH}/*", _work, Access.FLEET),)
