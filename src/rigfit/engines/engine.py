@@ -160,10 +160,14 @@ class Worker:
     ready_line: str = ""  # in its log; with none, it is ready when its port accepts a connection
 
 
+SECRET = "${SECRET}"
+"""Stands for a random token that one launch's engine and workers share."""
+
+
 class Spanning(Protocol):
     """How an engine runs one model over several hosts. The first Member runs the engine as well as a worker."""
 
-    PROTOCOL: str
+    CAVEAT: str  # a sentence on who can reach the workers
 
     def adapt(self, wish: Wish, situation: Situation, members: Sequence[Member]) -> tuple[Wish, Situation]:
         """For planning on a machine that has every Member's devices, in their order."""

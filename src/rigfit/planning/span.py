@@ -75,8 +75,8 @@ def plan_span(entry: Entry, wish: Wish, engine: Engine, situation: Situation, jo
     )
     exposed = warning(
         "span-is-unauthenticated",
-        f"{engine.spanning.PROTOCOL} has no authentication or encryption: whoever can reach "
-        f"{' or '.join(entry.span)} while {entry.id} is loaded can run code there. Give them a network of their own.",
+        f"{engine.spanning.CAVEAT} Whoever can reach {' or '.join(entry.span)} while {entry.id} is loaded may be "
+        "able to run code there. Give them a network of their own.",
     )
     pools = tuple(replace(pool, name=joined.name(pool.name)) for pool in plan.fit.pools) if plan.fit else ()
     return replace(

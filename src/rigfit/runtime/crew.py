@@ -2,17 +2,19 @@
 
 import asyncio
 import os
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
 from rigfit.config import Entry
-from rigfit.engines.engine import Member, Worker
+from rigfit.engines.engine import SECRET, Member, Worker
 from rigfit.errors import RigfitError
 from rigfit.hardware import Machine
 from rigfit.memory import Share
+from rigfit.planning.commands import as_mapping
 from rigfit.runtime import failures, health, ports
 from rigfit.runtime.logs import LogBook
 from rigfit.runtime.planner import Planner
@@ -28,6 +30,7 @@ class Post:
 
     address: str
     port: int
+    secret: str = field(repr=False)
 
 
 class Neighbours(Protocol):
@@ -61,9 +64,10 @@ async def own_worker(
     try:
         leader = f"{head.address}:{head.port}" if head else None
         worker = await planner.worker(entry, share, address, reservation.port, leader)
-        env = {**os.environ, **dict(setting.partition("=")[::2] for setting in (*entry.env, *worker.env))}
+        secret = head.secret if head else secrets.token_hex(32)
+        env = {**os.environ, **as_mapping(setting.replace(SECRET, secret) for setting in (*entry.env, *worker.env))}
         process = Process(entry.id, worker.argv, env, partial(logs.engine_output, entry.id))
-        running = Running(Post(worker.address, reservation.port), process)
+        running = Running(Post(worker.address, reservation.port, secret), process)
         await _until_ready(running, worker, entry.health_check_timeout)
         await process.take_stock()
         yield running
@@ -118,9 +122,10 @@ class Crew:
         await asyncio.gather(*(self._hire(share.host, partial(keep, self._entry.id, share, head)) for share in others))
 
     def placed(self, text: str) -> str:
-        """With each worker's address and port filled in."""
+        """With each worker's address and port, and their secret, filled in."""
         for host, post in self._posts.items():
             text = text.replace(Member(host).address, post.address).replace(Member(host).port, str(post.port))
+            text = text.replace(SECRET, post.secret)
         return text
 
     async def dismiss(self) -> None:

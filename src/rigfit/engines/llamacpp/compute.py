@@ -14,7 +14,7 @@ from rigfit.memory import GIB, MIB, RAM
 
 _F32 = 4
 _RESIDUALS = 4  # hidden-size vectors per token that outlive a block's widest step
-_SMALL_TENSORS_BYTES = 32 * MIB  # inputs, routing, and the gaps that the allocator leaves between tensors
+_SMALL_TENSORS_BYTES = 48 * MIB  # inputs, routing, and the gaps that the allocator leaves between tensors
 # Vulkan cuts a buffer into chunks of this size, and a tensor that finds no room in one starts another. Back ends
 # with one piece need less once a buffer is this large.
 _CHUNK_BYTES = GIB
@@ -58,12 +58,16 @@ def compute_buffers(shape: Shape, settings: Settings, cells: Cells, layout: Layo
         if place == RAM:
             size = max(size, graph.mask + graph.residual)
         elif has_layers:
-            size, unseen = size + copied_kv, widened_kv
+            size, unseen = size + copied_kv + copied_kv // 2, widened_kv  # the keys' copy outlives their layer
         if borrowed:  # the next copy may not fit the gap that the last one left
-            size = max(size + borrowed, 2 * (borrowed + graph.residual) if 2 * borrowed < _CHUNK_BYTES else 0)
+            size = max(
+                size + borrowed + borrowed // 16, 2 * (borrowed + graph.residual) if 2 * borrowed < _CHUNK_BYTES else 0
+            )
         if place == helper and layout.head_place == RAM:
             unseen += graph.logits + shape.vocabulary * shape.hidden_size  # it may compute a head that it does not hold
         total = _with_logits(size, graph) if place == layout.head_place else size
+        if place == layout.head_place and (place == RAM or any(layer.recurrent for layer in shape.layers)):
+            total = max(total, graph.logits + graph.mask + graph.residual)  # the logits find no gap that holds them
         buffers[place] = Compute(total + _SMALL_TENSORS_BYTES * bool(layout.gpus), total - size, unseen)
     return buffers
 
@@ -83,7 +87,8 @@ def _graph(shape: Shape, settings: Settings, cells: Cells) -> _Graph:
     mask = sum(lengths) * per_value
     logits = 0 if shape.encoder else shape.vocabulary * per_value
     if not settings.flash_attention:
-        layers = widest + mask + max(lengths, default=0) * shape.heads * per_value
+        scores = max(lengths, default=0) * shape.heads * per_value
+        layers = max(widest + scores, 2 * scores + 2 * residual if scores >= _CHUNK_BYTES else 0) + mask
         return _Graph(residual, mask, layers, layers, logits)
     later = widest + mask // 2  # flash attention reads the mask in 16 bits
     first = max(later + min(mask // 2, widest // 4), mask + mask // 2 + 2 * residual)

@@ -13,7 +13,7 @@ from rigfit.errors import RigfitError
 from rigfit.hardware import Gpu
 from rigfit.wishes import Wish
 
-PROTOCOL = "llama.cpp's RPC"
+CAVEAT = "llama.cpp's RPC has no authentication and no encryption."
 
 _DRIVES_EVERY_VENDOR = "vulkan"
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rigfit.engines.engine import Build, Member, Situation, Worker
+from rigfit.engines.engine import SECRET, Build, Member, Situation, Worker
 from rigfit.engines.vllm.command import flag_table
 from rigfit.engines.vllm.devices import select_devices
 from rigfit.engines.vllm.refusals import splits_evenly
@@ -13,8 +13,9 @@ from rigfit.errors import RigfitError, UsageError
 from rigfit.hardware import Gpu
 from rigfit.wishes import Wish
 
-PROTOCOL = "Ray"
+CAVEAT = "Ray has no encryption and opens some ports on every interface. Older releases have no authentication."
 
+_TOKEN = ("RAY_AUTH_MODE=token", f"RAY_AUTH_TOKEN={SECRET}")  # Ray 2.61 does not start without one
 _OBJECT_STORE_BYTES = 128 << 20  # by default 30% of RAM, which vLLM does not use
 
 
@@ -31,14 +32,14 @@ def adapt(wish: Wish, situation: Situation, members: Sequence[Member]) -> tuple[
 
 def head(build: Build, members: Sequence[Member]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     own = members[0]
-    return (), (f"RAY_ADDRESS={own.address}:{own.port}", f"VLLM_HOST_IP={own.address}")
+    return (), (f"RAY_ADDRESS={own.address}:{own.port}", f"VLLM_HOST_IP={own.address}", *_TOKEN)
 
 
 def worker(build: Build, gpus: Sequence[Gpu], address: str, port: int, head: str | None) -> Worker:
     role = ("--address", head) if head else ("--head", "--port", str(port), "--include-dashboard", "false")
     resources = ("--num-gpus", str(len(gpus)), "--object-store-memory", str(_OBJECT_STORE_BYTES))
     argv = (_program(build), "start", "--block", "--disable-usage-stats", "--node-ip-address", address)
-    env = (*build.env, *select_devices(gpus, build), f"VLLM_HOST_IP={address}", "PYTHONUNBUFFERED=1")
+    env = (*build.env, *select_devices(gpus, build), f"VLLM_HOST_IP={address}", "PYTHONUNBUFFERED=1", *_TOKEN)
     return Worker((*argv, *role, *resources), env, address, ready_line="Ray runtime started")
 
 
