@@ -5,7 +5,7 @@ import json
 import os
 import urllib.error
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -27,11 +27,20 @@ class Unreachable(RigfitError):
     """No gateway answered."""
 
 
+class Refused(RigfitError):
+    """The gateway answered with an error."""
+
+    def __init__(self, status: int, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.status = status
+
+
 @dataclass(frozen=True, slots=True)
 class Client:
     url: str
     key: str | None = field(default=None, repr=False)
     host: str | None = None  # the host of its fleet that is meant
+    headers: Mapping[str, str] = field(default_factory=dict)
 
     def call(self, method: str, path: str, body: Any = None, *, timeout_seconds: float | None = 10) -> Any:
         """The reply, decoded if it is JSON."""
@@ -50,7 +59,7 @@ class Client:
         self, method: str, path: str, body: Any = None, *, timeout_seconds: float | None = 10
     ) -> Iterator[http.client.HTTPResponse]:
         query = ("&" if "?" in path else "?") + urlencode({"host": self.host}) if self.host else ""
-        request = urllib.request.Request(self.url + path + query, method=method)
+        request = urllib.request.Request(self.url + path + query, headers=dict(self.headers), method=method)
         if body is not None:
             request.data = json.dumps(body).encode()
             request.add_header("Content-Type", "application/json")
@@ -70,11 +79,11 @@ class Client:
         with refusal:
             text = refusal.read(_READ_BYTES).decode(errors="replace")
         if refusal.code == 401:
-            return RigfitError(f"{self.url} wants an API key.", "Give --api-key or --config, or set RIGFIT_API_KEY.")
+            return Refused(401, f"{self.url} wants an API key.", "Give --api-key or --config, or set RIGFIT_API_KEY.")
         with suppress(ValueError, KeyError, TypeError):
-            return RigfitError(json.loads(text)["error"]["message"])
-        return RigfitError(
-            f"{self.url} answered {refusal.code} {refusal.reason}.", "Check that it is rigfit's address."
+            return Refused(refusal.code, json.loads(text)["error"]["message"])
+        return Refused(
+            refusal.code, f"{self.url} answered {refusal.code} {refusal.reason}.", "Check that it is rigfit's address."
         )
 
 
@@ -102,6 +111,10 @@ def local_gateway(config_file: Path | None, *, only_its_own: bool = False) -> Ru
         addresses = ", ".join(gateway.url for gateway in gateways)
         raise UsageError(f"Several gateways run here: {addresses}.", "Choose one with --url or --config.")
     return gateways[0] if gateways else None
+
+
+def client_of(gateway: RunningGateway) -> Client:
+    return find_gateway(gateway.url, next(iter((_config_of(gateway) or Config()).api_keys), None), None)
 
 
 def _first_answering(urls: Sequence[str]) -> str | None:

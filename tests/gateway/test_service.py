@@ -15,8 +15,9 @@ from rigfit.cli.llama_swap_flags import read_flags
 from rigfit.config import parse_config
 from rigfit.errors import UsageError
 from rigfit.gateway import ConfigSource
-from rigfit.gateway.address import Listen, choose_address
+from rigfit.gateway.address import choose_address
 from rigfit.gateway.reloading import Reloader
+from rigfit.listening import Listen
 from rigfit.runtime import LogBook
 from tests.support import standin
 from tests.support.gateway import chat_body, eventually, gateway_process, standins

@@ -40,6 +40,7 @@ def parse_flags():
     parser.add_argument("--ignore-sigterm", action="store_true")
     parser.add_argument("--hold-mib", type=int, default=0)
     parser.add_argument("--pace", type=float, default=0, help="seconds per token")
+    parser.add_argument("--prompt-seconds", type=float, default=0)
     parser.add_argument("--fail-wake", action="store_true")
     return parser.parse_known_args()[0]
 
@@ -112,7 +113,7 @@ class Engine:
             self.note(path.strip("/"))
             send(writer, {}, 500 if path == "/wake_up" and self.flags.fail_wake else 200)
         else:
-            self.note("request", target=target)
+            self.note("request", target=target, prompt=body.partition(b'"content": "')[2][:40].decode("latin-1"))
             echo = {"method": method, "target": target, "headers": headers, "body": body.decode("latin-1")}
             if path.endswith("/completions"):
                 await self.complete(json.loads(body), echo, reader, writer)
@@ -126,8 +127,9 @@ class Engine:
         streamed = request.get("stream")
         if streamed:
             writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
-        for _ in range(count):
-            await asyncio.sleep(pace)
+        began = time.monotonic() + self.flags.prompt_seconds
+        for number in range(1, count + 1):
+            await asyncio.sleep(began + number * pace - time.monotonic())
             if reader.at_eof() or writer.is_closing():
                 self.note("cancelled")
                 raise ConnectionResetError

@@ -11,13 +11,14 @@ from time import monotonic
 from aiohttp import web
 
 from rigfit.gateway.access import Access
-from rigfit.gateway.address import BACKLOG, Listen, is_private
+from rigfit.gateway.address import is_private
 from rigfit.gateway.failures import CLIENT_LEFT, Failure
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.hosts.remote import pass_to_host
 from rigfit.gateway.reply import CORS, LAST
 from rigfit.gateway.routes import ROUTES
 from rigfit.gateway.routing import RouteTable
+from rigfit.listening import BACKLOG, Listen
 
 MAX_HEADERS = 128
 MAX_LINE_BYTES = 32 * 1024

@@ -15,11 +15,12 @@ import uvloop
 
 from rigfit.config import Config
 from rigfit.errors import UsageError
-from rigfit.gateway.address import bind, choose_address, inherited_listener, local_url, tls_context
+from rigfit.gateway.address import choose_address, local_url, tls_context
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.reloading import ConfigSource, Fingerprint, Reloader
 from rigfit.gateway.server import Server
 from rigfit.hardware import Machine
+from rigfit.listening import bind, inherited_listener
 from rigfit.memory import MIB
 from rigfit.store.gateways import announced
 

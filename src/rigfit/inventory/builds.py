@@ -1,5 +1,6 @@
 """Which build of an engine a model would run on, each asked once."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -46,7 +47,7 @@ class Builds:
         return self.choice(kind) if kind in self._choices else EngineChoice(kind, kind)
 
     def supply(self, name: str, machine: Machine) -> Supply:
-        choice = self.choice(name)
+        choice = _as_released(self.choice(name))
         if choice.name not in self._supplies:
             self._supplies[choice.name] = self._find(choice, machine)
         return self._supplies[choice.name]
@@ -72,6 +73,10 @@ class Builds:
             self._inspected[key] = engine.inspect(replace(invocation, program=program))
         build = self._inspected[key]
         return (_for_machine(build, machine), []) if build else (engine.assume(), [assumed(engine.assume())])
+
+    def programs(self) -> dict[str, tuple[str, ...]]:
+        """What each engine that has been asked for came to."""
+        return {name: supply.build.command for name, supply in self._supplies.items() if supply.present}
 
     def caveats(self, supply: Supply) -> list[Finding]:
         guessed = not supply.present and not supply.choice.version and supply.choice.kind not in self._stated
@@ -111,6 +116,12 @@ def assumed(build: Build) -> Finding:
         f"known. `--engine-version {build.kind}=VERSION` gives another's."
     )
     return note("engine-version-assumed", message)
+
+
+def _as_released(choice: EngineChoice) -> EngineChoice:
+    """A deployed release keeps the programs that it was accepted with, whatever is installed beside them later."""
+    command = json.loads(os.environ.get("RIGFIT_ENGINES") or "{}").get(choice.name)
+    return replace(choice, command=tuple(command), version=None, source=None, ref=None) if command else choice
 
 
 def _at_home(choice: EngineChoice) -> EngineChoice:

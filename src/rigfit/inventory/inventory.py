@@ -130,6 +130,10 @@ class Inventory:
             self._builds.install(supply, self.machine, report)
         return self._builds.supply(name, self.machine).build
 
+    def engine_programs(self) -> dict[str, tuple[str, ...]]:
+        """Of the declared entries that have been planned, by the engine's name."""
+        return self._builds.programs()
+
     def subject(self, entry: Entry, launch: Launch | None = None) -> Subject:
         """An entry's command, or another launch of it, as its engine sees it. Raises for an opaque command."""
         if entry.wish:

@@ -1,8 +1,10 @@
 """Real vLLM, in its CPU build."""
 
+import asyncio
 import json
 import os
 import subprocess
+from dataclasses import replace
 
 import openai
 import pytest
@@ -13,7 +15,7 @@ from rigfit.engines.vllm import ENGINE
 from rigfit.memory import GIB
 from rigfit.wishes import Offload, Speculation, Wish
 from tests.support import real_vllm
-from tests.support.gateway import gateway_process
+from tests.support.gateway import eventually, gateway_process
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -31,15 +33,18 @@ def test_a_declared_model_is_served_learned_from_and_put_to_sleep_only_by_rigfit
         assert served.call("POST", "/upstream/m/sleep")[0] == 403
 
         (running,) = served.call("GET", "/running")[1]["running"]
-        engine = type(served)(served.process, served.config_file, served.log_file, running["proxy"])
+        engine = replace(served, url=running["proxy"])
         for path, asleep in ((ENGINE.controls.sleep, True), (ENGINE.controls.wake, False)):
             assert engine.call("POST", path)[0] == 200
             assert engine.call("GET", "/is_sleeping")[1] == {"is_sleeping": asleep}
         assert served.chat("m", max_tokens=2)[0] == 200
 
-        (model,) = served.call("GET", "/api/status")[1]["models"]
-        assert (model["fit"]["basis"], model["fit"]["context"]) == ("measured", 1024)
-        assert model["fit"]["pools"][0]["cache_bytes"] == GIB
+        def measured():
+            fit = served.call("GET", "/api/status")[1]["models"][0]["fit"]
+            return fit["basis"] == "measured" and fit
+
+        fit = asyncio.run(eventually(measured))
+        assert (fit["context"], fit["pools"][0]["cache_bytes"]) == (1024, GIB)
 
 
 def test_vllms_own_parser_accepts_the_planners_gpu_commands(case):

@@ -1,0 +1,62 @@
+"""`rigfit service`: the gateway as a service on this machine."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+from rigfit.cli.terminal import print_json
+
+Config = Annotated[Path, Parameter(help="The config to serve.")]
+Listen = Annotated[str | None, Parameter(help="HOST:PORT, as for `rigfit serve`.")]
+Host = Annotated[str | None, Parameter(name="--as", help="Which of the config's hosts this machine is.")]
+Json = Annotated[bool, Parameter(help="Print only JSON.")]
+
+command = App(
+    name="rigfit service",
+    help="Run the gateway as a service on this machine.",
+    version_flags=(),
+    default_parameter=Parameter(negative=()),
+)
+
+
+@command.command
+def install(
+    *, config: Config = Path("config.yaml"), listen: Listen = None, host: Host = None, json: Json = False
+) -> int:
+    """Start it as a systemd user unit, or restart it. The variables that the config uses are kept for it."""
+    from rigfit.config import load_config
+    from rigfit.deploy import alone
+
+    url, notes = alone.install(alone.service_for(config, _flags(listen, host)), load_config(config))
+    if json:
+        print_json({"url": url, "notes": notes})
+    else:
+        print(f"rigfit is serving {config} at {url}.")
+    for note in notes:
+        print(f"note: {note}", file=sys.stderr)
+    return 0
+
+
+@command.command
+def show(*, config: Config = Path("config.yaml"), listen: Listen = None, host: Host = None) -> int:
+    """Print the unit that `install` would write."""
+    from rigfit.deploy import alone
+
+    print(alone.service_for(config, _flags(listen, host)).unit(), end="")
+    return 0
+
+
+@command.command
+def remove() -> int:
+    """Stop it, and remove the unit. Models, engines and the store stay."""
+    from rigfit.deploy import alone
+
+    alone.remove()
+    print("The service is stopped and removed.")
+    return 0
+
+
+def _flags(listen: str | None, host: str | None) -> list[str]:
+    return [word for flag, value in (("--listen", listen), ("--as", host)) if value for word in (flag, value)]

@@ -1,0 +1,13 @@
+"""A host's `bin/rigfit`: the good release's command line, with its state and its secrets."""
+
+import os
+import sys
+from pathlib import Path
+
+from rigfit.deploy.site import Site
+
+if __name__ == "__main__":
+    site = Site(Path(sys.argv[1]))
+    release = site.linked("good") or site.linked("current")
+    variables = {**(release.variables() if release else {}), "PATH": os.environ.get("PATH", os.defpath)}
+    os.execve(sys.executable, [sys.executable, "-P", "-m", "rigfit", *sys.argv[2:]], os.environ | variables)

@@ -1,0 +1,82 @@
+"""What a release records. Later versions of rigfit read these files, so a new field needs a default."""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+import msgspec
+
+FORMAT = 1
+
+Proof = Literal["completion", "embedding", "any"]
+
+_LOGIN_SETTING = re.compile(
+    r"PATH|LD_LIBRARY_PATH|RIGFIT_HOME|XDG_(CACHE|DATA|STATE)_HOME|HF_(HOME|ENDPOINT|HUB_\w+)|SSL_CERT_(FILE|DIR)"
+    r"|(?i:(https?|no)_proxy)|\w+_VISIBLE_DEVICES"
+)
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    """`manifest.json`: what the operator's machine sent."""
+
+    host: str
+    url: str
+    version: str
+    code: str  # a digest
+    runtime: str
+    config_digest: str
+    shown_config: str  # with its secrets masked
+    format: int = FORMAT
+
+
+class Environment(msgspec.Struct, frozen=True):
+    """`environment.json`."""
+
+    variables: dict[str, str] = {}  # each ${env.NAME} of the config, from the operator's machine
+    settings: dict[str, str] = {}  # from the host's own login, which a service would lack
+
+
+class Stocked(msgspec.Struct, frozen=True):
+    fingerprint: str  # of the entry, the engine and the checkpoint
+    proof: Proof = "any"
+
+
+class Stock(msgspec.Struct, frozen=True):
+    """`stock.json`: what the host made of it."""
+
+    models: dict[str, Stocked] = {}
+    engines: dict[str, tuple[str, ...]] = {}  # the program that each name under `engines:` came to
+
+
+def differences(old: Manifest | None, new: Manifest, changed_variables: Sequence[str]) -> list[str]:
+    """For people, with no secret in it. Empty when nothing has changed."""
+    if old is None:
+        return [f"first release: rigfit {new.version}"]
+    return [
+        *_of_programs(old, new),
+        *(f"variable {name} changes" for name in changed_variables),
+        *_of_configs(old, new),
+    ]
+
+
+def _of_programs(old: Manifest, new: Manifest) -> Iterator[str]:
+    if old.code != new.code:
+        yield f"rigfit {old.version} ({old.code[:7]}) becomes {new.version} ({new.code[:7]})"
+    if old.runtime != new.runtime:
+        yield "the Python packages under rigfit change"
+    if old.host != new.host:
+        yield f"it was {old.host}, and becomes {new.host}"
+
+
+def _of_configs(old: Manifest, new: Manifest) -> Iterator[str]:
+    if old.config_digest != new.config_digest:
+        lines = list(
+            difflib.unified_diff(old.shown_config.splitlines(), new.shown_config.splitlines(), lineterm="", n=2)
+        )
+        yield "\n".join(["the config changes:", *lines[2:]]) if lines else "a secret in the config changes"
+
+
+def login_settings(environ: Mapping[str, str]) -> dict[str, str]:
+    """Those that decide where programs, models and state are found."""
+    return {name: value for name, value in environ.items() if _LOGIN_SETTING.fullmatch(name)}

@@ -1,0 +1,56 @@
+"""On the host: a real answer from a model, through its gateway."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+from urllib.parse import quote
+
+from rigfit.client import Client, Refused
+from rigfit.deploy.manifest import Proof
+from rigfit.errors import RigfitError
+
+_ANSWER_SECONDS = 600  # once it is loaded
+_BUSY_TRIES = 240
+_NO_SUCH_ROUTE = (400, 404, 405, 422, 501)
+_COMPLETIONS: Mapping[str, Mapping[str, Any]] = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 8},
+    "/v1/completions": {"prompt": "One, two,", "max_tokens": 8},
+}
+_EMBEDDINGS: Mapping[str, Mapping[str, Any]] = {
+    "/v1/embeddings": {"input": "hello"},
+    "/v1/rerank": {"query": "hello", "documents": ["hello"]},
+}
+
+
+def prove(gateway: Client, host: str, model: str, proof: Proof) -> str:
+    """Gives what it did. A server that rigfit does not know may have none of these routes, and then need only start."""
+    _when_free(replace(gateway, host=host), f"/api/models/load/{quote(model)}", None, None)
+    here, refusals = replace(gateway, headers={"X-Rigfit-Host": quote(host)}), []
+    questions = {**_EMBEDDINGS, **_COMPLETIONS} if proof == "embedding" else {**_COMPLETIONS, **_EMBEDDINGS}
+    for path, body in questions.items():
+        try:
+            reply = _when_free(here, path, {"model": model, **body}, _ANSWER_SECONDS)
+        except Refused as refusal:
+            refusals.append(refusal)
+            if refusal.status not in _NO_SUCH_ROUTE and path in _COMPLETIONS:
+                break  # it has the route and fails at it: an embedding would prove nothing
+        else:
+            if isinstance(reply, dict) and any(reply.get(key) for key in ("choices", "data", "results")):
+                return "answered"
+    if proof == "any" and all(refusal.status in _NO_SUCH_ROUTE for refusal in refusals):
+        return "started; it has no route for text to try"
+    cause = refusals[-1].cause if refusals else "its answer was empty"
+    raise RigfitError(f"{model} started, but gave no answer: {cause}")
+
+
+def _when_free(gateway: Client, path: str, body: Any, seconds: float | None) -> Any:
+    """Clients may be using up its `concurrencyLimit`."""
+    for _ in range(_BUSY_TRIES):
+        try:
+            return gateway.call("POST", path, body, timeout_seconds=seconds)
+        except Refused as refusal:
+            if refusal.status != 429:
+                raise
+        time.sleep(0.25)
+    return gateway.call("POST", path, body, timeout_seconds=seconds)

@@ -1,0 +1,127 @@
+"""On the operator's machine: bringing one host to a config, or back to its previous release."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+
+from rigfit import __version__
+from rigfit.config import Config, mask
+from rigfit.deploy import bundle
+from rigfit.deploy.channel import Channel, LinkLost, Message
+from rigfit.deploy.manifest import FORMAT, Environment, Manifest, differences
+from rigfit.errors import RigfitError, UsageError
+from rigfit.memory import format_size
+from rigfit.progress import Report, Step
+
+_THE_HOSTS_OWN = frozenset({"HOME", "USER", "LOGNAME", "PATH", "XDG_RUNTIME_DIR"})
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    host: str
+    result: Literal["deployed", "started", "unchanged", "would-change", "rolled-back"]
+    release: str | None
+    changes: Sequence[str] = ()
+    proved: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Audience:
+    say: Callable[[str], None]
+    report: Report
+    warnings: list[str] = field(default_factory=list)
+
+
+def hosts_in_turn(config: Config, named: Sequence[str]) -> list[str]:
+    """A host that leads a span comes after its workers' hosts, so that the model can be tried."""
+    if not config.hosts:
+        raise UsageError("The config has no `hosts:`.", "Describe each machine there, or use `rigfit service`.")
+    for name in named or config.hosts:
+        host = config.hosts.get(name)
+        if host is None:
+            raise UsageError(f"The config has no host {name!r}.", f"Its hosts are: {', '.join(config.hosts)}.")
+        if not host.ssh and (named or not any(other.ssh for other in config.hosts.values())):
+            raise UsageError(f"The host {name} has no `ssh`.", "Give its login, such as me@tower.example.")
+        if host.ssh and not host.url.startswith("http://"):
+            remedy = "Write one such as http://tower.example:7770. For TLS, put a proxy in front."
+            raise UsageError(f"The host {name} needs an http:// `url` to be deployed.", remedy)
+    leaders = {entry.span[0] for entry in config.models.values() if entry.span}
+    return list(dict.fromkeys(named)) or sorted((n for n, h in config.hosts.items() if h.ssh), key=leaders.__contains__)
+
+
+def deploy(config: Config, text: str, host: str, audience: Audience, *, dry_run: bool) -> Outcome:
+    variables = {name: value for name, value in config.variables.items() if name not in _THE_HOSTS_OWN}
+    with _session(config, host, audience, variables, lock=not dry_run) as (channel, found):
+        platform = msgspec.convert(found, bundle.Platform)
+        digest, shown = hashlib.sha256(text.encode()).hexdigest(), mask(text, config.secrets)
+        new = Manifest(host, config.hosts[host].url, __version__, bundle.code_digest(), platform.runtime, digest, shown)
+        changes = differences(_manifest(found), new, found["changed_variables"])
+        survey = {} if changes else channel.ask({"do": "survey", "release": found["good"]})
+        changes = changes or survey["changes"]
+        if not changes and survey["running"]:
+            return Outcome(host, "unchanged", found["good"])
+        for change in changes or ["its gateway is not running"]:
+            audience.say(change)
+        if dry_run:
+            return Outcome(host, "would-change", found["good"], changes or ["its gateway is not running"])
+        if not changes:
+            done = _order(channel, "start", found["good"])
+            return Outcome(host, "started", done["release"], warnings=audience.warnings)
+        if platform.runtime not in found["runtimes"]:
+            audience.report(Step(f"Gathering rigfit's packages for Python {platform.python} on {platform.machine}"))
+            packages = bundle.runtime_archive(platform)
+            audience.report(Step(f"Sending them to {host} ({format_size(len(packages))})"))
+            channel.ask({"do": "runtime", "name": platform.runtime, "bytes": len(packages)}, packages)
+        documents = {"manifest.json": new, "environment.json": Environment(variables)}
+        texts = {name: msgspec.json.encode(document).decode() for name, document in documents.items()}
+        archive = bundle.release_archive({"config.yaml": text, **texts})
+        release = channel.ask({"do": "release", "runtime": platform.runtime, "bytes": len(archive)}, archive)
+        done = _order(channel, "install", release)
+        return Outcome(host, "deployed", done["release"], changes, done["proved"], audience.warnings)
+
+
+def roll_back(config: Config, host: str, audience: Audience) -> Outcome:
+    with _session(config, host, audience, {}, lock=True) as (channel, found):
+        if _manifest(found) is None:
+            raise RigfitError("Nothing has been deployed there.", "Check the host's `dir`.")
+        done = _order(channel, "rollback", found["good"])
+        return Outcome(host, "rolled-back", done["release"], proved=done["proved"], warnings=audience.warnings)
+
+
+@contextmanager
+def _session(
+    config: Config, host: str, audience: Audience, variables: dict[str, str], *, lock: bool
+) -> Iterator[tuple[Channel, Any]]:
+    def hear(news: Message) -> None:
+        if "step" in news:
+            audience.report(Step(f"{host}: {news['step']}", news["done_bytes"], news["total_bytes"]))
+        elif "proved" in news:
+            channel.tell({"do": "accept"})
+        elif "warn" in news:
+            audience.warnings.append(news["warn"])
+            audience.say(f"warning: {news['warn']}")
+        elif "say" in news:
+            audience.say(news["say"])
+
+    try:
+        with Channel(config.hosts[host].ssh, hear) as channel:
+            yield channel, channel.ask({"dir": config.hosts[host].dir, "lock": lock, "variables": variables})
+    except RigfitError as failure:
+        undone = "Unless it had accepted the release, the host goes back by itself. Deploy again to see."
+        remedy = undone if isinstance(failure, LinkLost) else failure.remedy
+        raise RigfitError(mask(f"{host}: {failure.cause}", config.secrets), mask(remedy, config.secrets)) from None
+
+
+def _order(channel: Channel, order: str, release: str) -> Any:
+    return channel.ask({"do": order, "release": release}, beating=True)
+
+
+def _manifest(found: Message) -> Manifest | None:
+    if found["manifest"] and found["manifest"].get("format", FORMAT) > FORMAT:
+        raise RigfitError("A newer rigfit made the release there.", "Deploy with that version or a later one.")
+    return msgspec.convert(found["manifest"], Manifest | None)

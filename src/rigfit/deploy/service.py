@@ -1,0 +1,120 @@
+"""Keeping a program running: by a systemd user unit where there is a user manager, else as a detached process."""
+
+import getpass
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rigfit.deploy.keeper import STOP_SECONDS
+from rigfit.errors import RigfitError
+from rigfit.files import write_atomically
+
+NOT_ACROSS_REBOOTS = "There is no systemd user manager, so it runs as a detached process and will not survive a reboot."
+
+_ANSWER_SECONDS = STOP_SECONDS + 30
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    name: str
+    argv: Sequence[str]
+    folder: Path
+    environment_file: Path | None = None
+    reloads: bool = False  # on SIGHUP
+
+    @property
+    def unit_file(self) -> Path:
+        configs = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+        return Path(configs) / "systemd" / "user" / f"{self.name}.service"
+
+    def unit(self) -> str:
+        """KillMode=mixed signals the main process alone, so that requests can end before their engines do."""
+        program, *arguments = self.argv
+        words = [_quoted(program), *(_quoted(word).replace("$", "$$") for word in arguments)]
+        lines = [
+            "[Unit]",
+            "Description=rigfit: language models behind one address",
+            "",
+            "[Service]",
+            "Type=exec",
+            f"ExecStart={' '.join(words)}",
+            *(["ExecReload=/bin/sh -c 'kill -HUP $MAINPID'"] if self.reloads else []),
+            f"WorkingDirectory={_literal(self.folder)}",
+            *([f"EnvironmentFile={_literal(self.environment_file)}"] if self.environment_file else []),
+            "Restart=on-failure",
+            "RestartSec=2",
+            "KillMode=mixed",
+            "OOMPolicy=continue",  # an engine that the kernel kills must not take the gateway with it
+            f"TimeoutStopSec={STOP_SECONDS + 10}",
+            "",
+            "[Install]",
+            "WantedBy=default.target",
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def environment_text(variables: Mapping[str, str]) -> str:
+    """As systemd.exec(5) reads an EnvironmentFile."""
+    escapes = str.maketrans({sign: f"\\{sign}" for sign in '\\"`$'})
+    return "".join(f'{name}="{value.translate(escapes)}"\n' for name, value in variables.items())
+
+
+def has_systemd() -> bool:
+    return _run("systemctl", "--user", "show-environment").returncode == 0
+
+
+def install(service: Service) -> list[str]:
+    """It is started, or restarted. Gives what the operator should know."""
+    write_atomically(service.unit_file, service.unit())
+    for action in (("daemon-reload",), ("enable", service.name), ("restart", service.name)):
+        _systemctl(*action)
+    user = getpass.getuser()
+    if _run("loginctl", "--no-ask-password", "enable-linger", user).returncode == 0:
+        return []
+    return [f"It will stop when {user} logs out, and not start at boot, until: sudo loginctl enable-linger {user}"]
+
+
+def remove(service: Service) -> None:
+    _systemctl("disable", "--now", service.name)
+    service.unit_file.unlink()
+    _systemctl("daemon-reload")
+
+
+def detach(service: Service, log_file: Path, variables: Mapping[str, str]) -> int:
+    """Gives its process ID."""
+    log_file.touch(0o600)
+    with log_file.open("ab") as log:
+        return subprocess.Popen(
+            service.argv,
+            cwd=service.folder,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        ).pid
+
+
+def _systemctl(*action: str) -> None:
+    if (ran := _run("systemctl", "--user", *action)).returncode:
+        cause = f"`systemctl --user {' '.join(action)}` failed: {ran.stderr.strip()}"
+        raise RigfitError(cause, "`journalctl --user` may say more.")
+
+
+def _run(*argv: str) -> "subprocess.CompletedProcess[str]":
+    try:
+        return subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_ANSWER_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as failure:
+        return subprocess.CompletedProcess(argv, 1, "", str(failure))
+
+
+def _quoted(word: str) -> str:
+    return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("%", "%%") + '"'
+
+
+def _literal(path: Path) -> str:
+    if "\n" in str(path):
+        raise RigfitError(f"A unit cannot name {str(path)!r}, which holds a line break.", "Choose another folder.")
+    return str(path).replace("%", "%%")

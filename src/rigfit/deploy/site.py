@@ -1,0 +1,135 @@
+"""A host's `dir`: its releases, and the links that say which one counts."""
+
+import fcntl
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Literal
+
+import msgspec
+
+from rigfit.config import Config, parse_config
+from rigfit.deploy.manifest import Environment, Manifest, Stock
+from rigfit.files import write_atomically
+
+KEPT_RELEASES = 5
+
+Link = Literal["current", "good"]
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    folder: Path
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "venv/bin/python"
+
+    @property
+    def exit_note(self) -> Path:
+        """The keeper writes here why its gateway ended unasked."""
+        return self.folder / "exited"
+
+    def manifest(self) -> Manifest:
+        return msgspec.json.decode((self.folder / "manifest.json").read_bytes(), type=Manifest)
+
+    def stock(self) -> Stock:
+        file = self.folder / "stock.json"
+        return msgspec.json.decode(file.read_bytes(), type=Stock) if file.exists() else Stock()
+
+    def environment(self) -> Environment:
+        return msgspec.json.decode((self.folder / "environment.json").read_bytes(), type=Environment)
+
+    def save(self, name: str, document: msgspec.Struct) -> None:
+        write_atomically(self.folder / f"{name}.json", msgspec.json.encode(document), 0o600)
+
+    def variables(self) -> dict[str, str]:
+        """All that its gateway gets on top of the keeper's own."""
+        environment = self.environment()
+        return {**environment.settings, **environment.variables, "RIGFIT_ENGINES": json.dumps(self.stock().engines)}
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    root: Path
+
+    @property
+    def config_file(self) -> Path:
+        """A link into `current`, so that relative paths start at the root under every release."""
+        return self.root / "current.yaml"
+
+    @property
+    def log_file(self) -> Path:
+        return self.root / "gateway.log"
+
+    @property
+    def running_note(self) -> Path:
+        """The keeper writes here which release it last started."""
+        return self.root / "running"
+
+    def release(self, name: str) -> Release:
+        return Release(self.root / "releases" / name)
+
+    def config(self, release: Release, environ: dict[str, str]) -> Config:
+        text = (release.folder / "config.yaml").read_text("utf-8")
+        return parse_config(text, str(self.config_file), environ | release.variables())
+
+    def linked(self, link: Link) -> Release | None:
+        try:
+            return self.release((self.root / link).readlink().name)
+        except FileNotFoundError:
+            return None
+
+    def link(self, link: Link, release: Release | None) -> None:
+        if release is None:
+            (self.root / link).unlink(missing_ok=True)
+        else:
+            _point(self.root / link, f"releases/{release.name}")
+            _point(self.config_file, "current/config.yaml")
+
+    def history(self) -> list[str]:
+        """The releases that were accepted and not rolled back, the oldest first and `good` last."""
+        file, good = self.root / "history.json", self.linked("good")
+        names: list[str] = json.loads(file.read_text()) if file.exists() else []
+        return names[: names.index(good.name) + 1] if good and good.name in names else [good.name] if good else []
+
+    def accept(self, release: Release) -> None:
+        """The link is what counts, so a crash between the two writes changes nothing."""
+        if release.name not in (history := self.history()):
+            write_atomically(self.root / "history.json", json.dumps([*history, release.name][-KEPT_RELEASES:]))
+        self.link("good", release)
+
+    def prune(self) -> None:
+        kept = {*self.history(), *(release.name for release in [self.linked("current")] if release)}
+        runtimes = {self.release(name).manifest().runtime for name in kept}
+        stale = [path for path in self.root.glob("releases/*") if path.name.isdecimal() and path.name not in kept]
+        for path in (*stale, *(path for path in self.root.glob("runtimes/*") if kept and path.name not in runtimes)):
+            shutil.rmtree(path, ignore_errors=True)
+
+    @contextmanager
+    def holding(self, name: Literal["trial", "keeper"], *, wait: bool) -> Iterator[IO[str] | None]:
+        """None when another process has it. The lock ends with its holder, however that dies."""
+        with (self.root / f"{name}.lock").open("a+") as lock:
+            held = None
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                held = lock
+            yield held
+
+    def has_keeper(self) -> bool:
+        with self.holding("keeper", wait=False) as lock:
+            return lock is None
+
+
+def _point(link: Path, target: str) -> None:
+    draft = link.with_name(f".{link.name}.next")
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(target)
+    draft.replace(link)

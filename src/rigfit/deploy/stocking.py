@@ -1,0 +1,94 @@
+"""On the host: fetch what a release needs beside the one that runs, and see that its models fit."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from rigfit.config import Config, Entry
+from rigfit.deploy.manifest import Proof, Stock, Stocked
+from rigfit.errors import RigfitError
+from rigfit.hardware import Machine, probe
+from rigfit.inventory import Inventory
+from rigfit.memory import format_size
+from rigfit.planning import Plan
+from rigfit.progress import Report
+from rigfit.store.ledger import living_pids
+
+Tell = Callable[[str], None]
+
+_DESCRIBED_EXCESS = 1.1
+
+
+def stock_up(config: Config, host: str, before: Stock, report: Report, say: Tell, warn: Tell) -> Stock:
+    """Raises for a new or changed model that cannot run. One that is unchanged and cannot is no reason to stop."""
+    inventory, models = Inventory(config, host=host), {}
+    _compare(probe(living_pids()), inventory.machine, say, warn)
+    for entry in config.models.values():
+        if host in entry.span[1:]:
+            inventory.engine_of(entry, inventory.plan(entry).engine or "llama.cpp", report)
+    for entry in _entries(config, host):
+        try:
+            plan = inventory.pull(entry, report)
+        except RigfitError as failure:
+            if entry.wish and not entry.span:
+                where = "" if entry.hosts else " If it is not meant for this host, give it `hosts:`."
+                raise RigfitError(f"{entry.id}: {failure.cause}", failure.remedy + where) from None
+            plan = inventory.plan(entry)  # a written command is the judge of its own files; a span needs the others
+        too_large = plan.fit is not None and plan.fit.verdict == "no"
+        if too_large and not (entry.hosts or entry.span) and len(config.hosts) > 1:
+            say(f"{entry.id} does not fit here, so it is left to the other hosts")
+            continue
+        stocked = models[entry.id] = Stocked(_fingerprint(entry, plan), _proof(plan))
+        if stocked != before.models.get(entry.id):
+            _judge(plan, say, warn)
+    return Stock(models, inventory.engine_programs())
+
+
+def changes_since(stock: Stock, config: Config, host: str) -> Iterator[str]:
+    """What has changed on the host itself: a model's file, or the commit in a source folder. It fetches nothing."""
+    inventory = Inventory(config, host=host)
+    for entry in _entries(config, host):
+        with suppress(KeyError):
+            if stock.models[entry.id].fingerprint != _fingerprint(entry, inventory.plan(entry)):
+                yield f"the engine or the files of {entry.id} have changed there"
+
+
+def _entries(config: Config, host: str) -> Iterator[Entry]:
+    for entry in config.models.values():
+        if entry.kind != "external" and host in (entry.span[:1] or entry.hosts or (host,)):
+            yield entry
+
+
+def _fingerprint(entry: Entry, plan: Plan) -> str:
+    """Not the planned command, which moves with the free memory."""
+    key = plan.launch.key
+    engine = (plan.launch.argv[:1], key and key.build, plan.engine_version)
+    launch = (entry.argv, entry.env, entry.proxy, entry.check_endpoint, entry.use_model_name, entry.memory, entry.span)
+    return hashlib.sha256(
+        repr((launch, entry.wish, engine, plan.facts and plan.facts.fingerprint)).encode()
+    ).hexdigest()
+
+
+def _proof(plan: Plan) -> Proof:
+    return "any" if plan.engine is None else "embedding" if plan.facts and plan.facts.embeddings else "completion"
+
+
+def _judge(plan: Plan, say: Tell, warn: Tell) -> None:
+    for finding in plan.findings:
+        if finding.severity == "warning":
+            warn(f"{plan.model}: {finding.message}")
+    if plan.fails:
+        reasons = "".join(f"\n  {finding.message}" for finding in plan.findings if finding.severity == "error")
+        raise RigfitError(f"{plan.model} cannot run here:{reasons}", "Nothing was switched.")
+    if plan.fit and plan.fit.context:
+        say(f"{plan.model} fits with {plan.fit.context:,} tokens on {plan.engine} {plan.engine_version}")
+
+
+def _compare(found: Machine, planned_for: Machine, say: Tell, warn: Tell) -> None:
+    devices = [*(gpu.name for gpu in found.gpus), f"{format_size(found.ram.total_bytes)} of RAM"]
+    say(f"found {', '.join(devices)}")
+    real = {pool.name: pool.total_bytes for pool in found.limits}
+    for pool in planned_for.limits:
+        if pool.total_bytes > _DESCRIBED_EXCESS * real.get(pool.name, 0):
+            has = format_size(real[pool.name]) if pool.name in real else "no such pool"
+            warn(f"`hardware:` gives {pool.name} {format_size(pool.total_bytes)}, and the probe finds {has}")

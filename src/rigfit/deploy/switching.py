@@ -1,0 +1,186 @@
+"""On the host: drain, switch, prove, and either accept or see the old release back."""
+
+import hashlib
+import shlex
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rigfit.client import Client, Refused
+from rigfit.deploy import service
+from rigfit.deploy.keeper import STOP_SECONDS
+from rigfit.deploy.proof import prove
+from rigfit.deploy.site import Release, Site
+from rigfit.deploy.stocking import Tell
+from rigfit.errors import RigfitError
+from rigfit.files import write_atomically
+from rigfit.listening import address_of_url
+
+_LEASE_SECONDS = 20  # of a drain: it is renewed meanwhile, and ends by itself if the agent dies
+_DRAIN_SECONDS = 600
+_START_SECONDS = STOP_SECONDS + 60
+_LOOK_SECONDS = 0.05
+_QUOTED_LINES = 8
+
+
+class Switch:
+    """`login` is the environment that SSH gave, with no secret added."""
+
+    def __init__(self, site: Site, target: Release, login: dict[str, str], say: Tell, warn: Tell) -> None:
+        self._site, self._target, self._good = site, target, site.linked("good")
+        self._login = login
+        self._say, self._warn = say, warn
+        self._gateways = {release: gateway_of(site, release, login) for release in (self._good, target) if release}
+
+    def run(self, confirm: Callable[[], None]) -> list[str]:
+        """Gives the models that were proved. `confirm` raises unless the operator's machine is still there."""
+        site, target = self._site, self._target
+        with self._draining():
+            try:
+                with site.holding("trial", wait=True):
+                    target.exit_note.unlink(missing_ok=True)
+                    site.link("current", target)
+                    self._see_to_keeper()
+                    self._await(target)
+                    proved = self._prove()
+                    confirm()
+                    site.accept(target)
+            except RigfitError as failure:
+                raise RigfitError(failure.cause, "\n".join(filter(None, (failure.remedy, self._back())))) from None
+        return proved
+
+    @contextmanager
+    def _draining(self) -> Iterator[None]:
+        over, abandoned = threading.Event(), False
+
+        def renew() -> None:
+            while not over.wait(_LEASE_SECONDS / 4):
+                self._to_each("POST", {"seconds": _LEASE_SECONDS})
+
+        renewing = threading.Thread(target=renew, daemon=True)
+        renewing.start()
+        try:
+            if self._good and self._site.has_keeper():
+                self._to_each("POST", {"seconds": _LEASE_SECONDS})
+                self._await_requests(self._gateways[self._good])
+            yield
+        except KeyboardInterrupt:
+            abandoned = True  # the drain then lasts until the keeper has gone back
+            raise
+        finally:
+            over.set()
+            if not abandoned:
+                renewing.join()
+                self._to_each("DELETE", None)
+
+    def _to_each(self, method: str, body: object) -> None:
+        """The two releases may have different keys or ports, and either may be the one that runs."""
+        for gateway in self._gateways.values():
+            with suppress(RigfitError):
+                gateway.call(method, "/api/drain", body, timeout_seconds=3)
+                return
+
+    def _await_requests(self, gateway: Client) -> None:
+        def open_now() -> set[str]:
+            with suppress(RigfitError):
+                return {request["id"] for request in gateway.call("GET", "/api/inflight")["requests"]}
+            return set()
+
+        time.sleep(10 * _LOOK_SECONDS)  # for the other hosts to hear of it
+        earlier, deadline = open_now(), time.monotonic() + _DRAIN_SECONDS
+        self._say(f"draining: {len(earlier)} request{'s' * (len(earlier) != 1)} in progress")
+        while earlier & open_now() and time.monotonic() < deadline:
+            time.sleep(2 * _LOOK_SECONDS)
+
+    def _see_to_keeper(self) -> None:
+        site = self._site
+        for name, module in (
+            ("keeper", 'rigfit.deploy.keeper "$root"'),
+            ("rigfit", 'rigfit.deploy.console "$root" "$@"'),
+        ):
+            write_atomically(
+                site.root / "bin" / name, _SCRIPT.format(root=shlex.quote(str(site.root)), run=module), 0o755
+            )
+        if site.has_keeper():
+            return
+        site.running_note.unlink(missing_ok=True)
+        keeper = service.Service(_service_name(site.root), ("/bin/sh", str(site.root / "bin" / "keeper")), site.root)
+        if service.has_systemd():
+            self._say(f"starting the systemd user unit {keeper.name}")
+            for note in service.install(keeper):
+                self._warn(note)
+        else:
+            service.detach(keeper, site.log_file, self._login)
+            self._warn(service.NOT_ACROSS_REBOOTS)
+
+    def _await(self, release: Release) -> None:
+        deadline, note = time.monotonic() + _START_SECONDS, self._site.running_note
+        while time.monotonic() < deadline and not release.exit_note.exists():
+            with suppress(OSError, RigfitError):
+                if note.read_text() == release.name:
+                    self._gateways[release].call("GET", "/api/status", timeout_seconds=1)
+                    return
+            time.sleep(_LOOK_SECONDS)
+        why = release.exit_note.read_text() if release.exit_note.exists() else "it does not answer."
+        said = self._site.log_file.read_text(errors="replace").splitlines()[-_QUOTED_LINES:]
+        raise RigfitError("\n  | ".join([f"Release {release.name} did not start: {why}", *said]))
+
+    def _prove(self) -> list[str]:
+        target, good, gateway = self._target, self._good, self._gateways[self._target]
+        self._say(f"switched to release {target.name}")
+        same_code = good and good.manifest().code == target.manifest().code
+        before, proved = good.stock().models if good and same_code else {}, []
+        spans = {entry.id: entry.span for entry in self._site.config(target, self._login).models.values()}
+        for model, stocked in target.stock().models.items():
+            if stocked == before.get(model):
+                continue
+            if absent := set(spans[model]) & _hosts_down(gateway):
+                self._warn(f"{model} was not tried, because {', '.join(sorted(absent))} is down")
+                continue
+            self._say(f"trying {model}")
+            try:
+                self._say(f"{model} {prove(gateway, target.manifest().host, model, stocked.proof)}")
+            except Refused as refusal:
+                raise RigfitError(refusal.cause) from None
+            proved.append(model)
+        return proved
+
+    def _back(self) -> str:
+        """The trial's lock is free, so the keeper is on its way."""
+        site, good = self._site, self._good
+        with site.holding("trial", wait=True):
+            site.link("current", good)
+        if good is None:
+            deadline = time.monotonic() + _START_SECONDS
+            while site.has_keeper() and time.monotonic() < deadline:
+                time.sleep(_LOOK_SECONDS)
+            return "There is no earlier release, so nothing runs there."
+        good.exit_note.unlink(missing_ok=True)
+        try:
+            self._await(good)
+        except RigfitError as failure:
+            return f"It went back, but: {failure.cause}"
+        return f"It went back to release {good.name}, which is serving."
+
+
+_SCRIPT = """#!/bin/sh
+root={root}
+[ -e "$root/good" ] && release=good || release=current
+exec "$(cd -P "$root/$release" && pwd)/venv/bin/python" -P -m {run}
+"""
+
+
+def gateway_of(site: Site, release: Release, login: dict[str, str]) -> Client:
+    address = address_of_url(release.manifest().url).from_here
+    return Client(f"http://{address}", next(iter(site.config(release, login).api_keys), None))
+
+
+def _hosts_down(gateway: Client) -> set[str]:
+    return {host["name"] for host in gateway.call("GET", "/api/fleet")["hosts"] if host["state"] == "down"}
+
+
+def _service_name(root: Path) -> str:
+    """One account may hold several Sites."""
+    return "rigfit-host" if root == Path.home() / "rigfit" else f"rigfit-{hashlib.sha256(bytes(root)).hexdigest()[:8]}"

@@ -1,0 +1,132 @@
+import json
+import os
+import subprocess
+import tarfile
+from io import BytesIO
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rigfit.deploy import bundle, service
+from rigfit.deploy.site import KEPT_RELEASES, Site
+from rigfit.hardware import describe
+from rigfit.inventory.builds import Builds
+from rigfit.wishes import EngineChoice
+from tests.support.commands import rigfit, write_config
+from tests.support.gateway import standins
+from tests.support.outside import program
+from tests.support.real_engine import llama_server
+
+AWKWARD = 'a "b" 100% $HOME \\ é'
+
+
+def verified(unit, folder):
+    (folder / "rigfit.service").write_text(unit)
+    argv = [program("systemd-analyze"), "--user", "verify", folder / "rigfit.service"]
+    ran = subprocess.run(argv, env=os.environ | {"XDG_RUNTIME_DIR": str(folder)}, capture_output=True, text=True)
+    return ran.returncode, ran.stdout + ran.stderr
+
+
+def test_both_units_pass_systemds_own_check_whatever_the_folder_is_called(tmp_path):
+    (folder := tmp_path / AWKWARD).mkdir()
+    alone = rigfit("service", "show", "--config", write_config(folder, {}), "--listen", ":7770").out
+    keeper = service.Service("rigfit-host", ("/bin/sh", str(folder / "bin/keeper")), folder).unit()
+    assert [verified(unit, tmp_path) for unit in (alone, keeper)] == [(0, "")] * 2
+    assert verified(keeper.replace("Restart=on", "Restart=in"), tmp_path)[1]
+
+
+@pytest.fixture
+def systemctl(tmp_path, monkeypatch):
+    """A stand-in user manager, which exits with the status given."""
+
+    def install(status):
+        for name in ("systemctl", "loginctl"):
+            (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@" >> "{tmp_path}/calls"\nexit {status}\n')
+            (tmp_path / name).chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+        monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+        return tmp_path / "calls"
+
+    return install
+
+
+def test_a_unit_is_enabled_started_and_made_to_linger(systemctl, tmp_path):
+    calls = systemctl(0)
+    assert service.install(service.Service("rigfit", ("/bin/true",), tmp_path)) == []
+    assert (tmp_path / "systemd/user/rigfit.service").exists()
+    assert [line.split()[2] for line in calls.read_text().splitlines()] == [
+        "daemon-reload",
+        "enable",
+        "restart",
+        "enable-linger",
+    ]
+
+
+def test_without_systemd_the_service_is_a_detached_process_and_says_so(systemctl, tmp_path, rigfit_home):
+    systemctl(1)
+    config = write_config(tmp_path, standins("m"))
+    try:
+        installed = rigfit("service", "install", "--config", config, "--listen", "127.0.0.1:0", "--json")
+        assert "will not survive a reboot" in installed.err
+        assert rigfit("status", "--url", installed.json["url"]).status == 0
+        process = psutil.Process(json.loads((rigfit_home / "service.json").read_text())["pid"])
+    finally:
+        assert rigfit("service", "remove").status == 0
+    assert process.wait(5) == 0
+    assert "No service is installed" in rigfit("service", "remove").err
+
+
+def test_old_releases_and_their_packages_are_pruned_and_state_never(tmp_path):
+    site = Site(tmp_path)
+    (tmp_path / "state/models").mkdir(parents=True)
+    for number in range(1, 9):
+        release, runtime = site.release(str(number)), "old" if number < 3 else "new"
+        release.folder.mkdir(parents=True)
+        (tmp_path / "runtimes" / runtime).mkdir(parents=True, exist_ok=True)
+        manifest = dict.fromkeys(("host", "url", "version", "code", "config_digest", "shown_config"), "")
+        (release.folder / "manifest.json").write_text(json.dumps(manifest | {"runtime": runtime}))
+        if number != 6:
+            site.link("current", release)
+            site.accept(release)
+    site.prune()
+    assert site.history() == ["3", "4", "5", "7", "8"][-KEPT_RELEASES:]
+    assert sorted(path.name for path in tmp_path.glob("r*s/*")) == [*site.history(), "new"]
+    assert (tmp_path / "state/models").is_dir()
+
+    site.accept(site.release("7"))
+    assert site.history() == ["3", "4", "5", "7"]
+
+
+def test_a_release_keeps_its_engine_when_the_config_alone_would_now_give_another(monkeypatch):
+    monkeypatch.setenv("RIGFIT_ENGINES", json.dumps({"fork": [str(llama_server())]}))
+    builds = Builds({"fork": EngineChoice("fork", "llama.cpp", source="/moved/on")}, {}, elsewhere=False)
+    assert builds.supply("fork", describe("8GiB RAM")).build.command == (str(llama_server()),)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_host_with_another_python_and_processor_gets_packages_built_for_it():
+    target = bundle.Platform("3.13.1", ".cpython-313-aarch64-linux-gnu.so", "Linux", "aarch64", "2.39")
+    with tarfile.open(fileobj=BytesIO(bundle.runtime_archive(target))) as archive:
+        names = [Path(name).name for name in archive.getnames()]
+    assert f"loop{target.abi}" in names
+    assert "uv" in names
+    assert not [name for name in names if "x86_64" in name]
+
+
+@pytest.mark.parametrize(
+    ("hosts", "named", "cause"),
+    [
+        ({}, (), "no `hosts:`"),
+        ({"a": {"url": "http://a.example:1"}}, (), "has no `ssh`"),
+        ({"a": {"ssh": "a.example"}}, (), "needs an http:// `url`"),
+        ({"a": {"ssh": "a.example", "url": "http://a.example:1"}}, ("b",), "no host 'b'"),
+        ({"a": {"ssh": "-oProxyCommand=x", "url": "http://a.example:1"}}, (), "user@host"),
+    ],
+)
+def test_a_fleet_that_cannot_be_deployed_is_bad_usage_before_any_connection(tmp_path, monkeypatch, hosts, named, cause):
+    monkeypatch.setenv("RIGFIT_SSH", "false")
+    outcome = rigfit("deploy", *named, "--config", write_config(tmp_path, {}, hosts=hosts))
+    assert outcome.status == 2
+    assert cause in outcome.err
