@@ -62,6 +62,17 @@ def read_written_text(path: Path, limit_bytes: int = 8 * MIB) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def rewrite_written_text(path: Path, text: str) -> None:
+    """In the encoding and with the line ending that the file has."""
+    old = path.read_bytes()
+    mark = next((mark for mark, _ in (*_BYTE_ORDER_MARKS, (codecs.BOM_UTF8, "")) if old.startswith(mark)), b"")
+    encoding = _encoding(old).removesuffix("-sig")
+    if encoding in ("utf-16", "utf-32"):  # these would write a mark of their own, in this machine's byte order
+        encoding += "-le" if mark.startswith(codecs.BOM_UTF16_LE) else "-be"
+    ending = "\r\n" if "\r\n".encode(encoding) in old else "\n"
+    write_atomically(path, mark + text.replace("\n", ending).encode(encoding))
+
+
 def _encoding(data: bytes) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS:
         if data.startswith(mark):

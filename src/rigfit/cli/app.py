@@ -32,6 +32,16 @@ COMMANDS = {
         "logs": "The gateway's log, or a model's",
         "load": "Load a model now",
         "unload": "Unload one model, or all",
+        "docs": "Write the installation's handbook",
+    },
+    "Measure": {
+        "bench": "Time to first token, prompt speed, decode speed and throughput",
+        "tune": "Find faster flags by trying them",
+    },
+    "Deploy": {
+        "deploy": "Install or update the config's hosts over SSH",
+        "rollback": "Return a host to its previous good release",
+        "service": "Run the gateway as a service on this machine",
     },
 }
 

@@ -1,0 +1,98 @@
+"""`rigfit tune`."""
+
+import difflib
+import re
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from rigfit.cli.check import entry_named
+from rigfit.cli.plan_options import Json
+from rigfit.cli.speed_options import Host, Prompts, Repeats, lender, require_here, workload_from
+from rigfit.cli.terminal import console, print_json, progress_bars
+from rigfit.cli.tune_view import show_verdict, watcher_on
+from rigfit.config import load_config, mask
+from rigfit.engines.engine import TuningGoal
+from rigfit.errors import UsageError
+from rigfit.inventory import Inventory
+from rigfit.tuning.tune import Tuning
+
+_DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?)\s*(h|m(?:in)?|s|$)")
+_SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
+_TOKENS_AFTER_A_LONG_PROMPT = 16
+
+
+def command(
+    model: str,
+    /,
+    *,
+    config: Path = Path("config.yaml"),
+    goal: TuningGoal = "decode",
+    budget: str = "1h",
+    tries: Annotated[list[str] | None, Parameter(name="--try", allow_leading_hyphen=True)] = None,
+    apply: bool = False,
+    fresh: bool = False,
+    max_tokens: int | None = None,
+    repeats: Repeats = 3,
+    prompts: Prompts = None,
+    host: Host = None,
+    as_json: Json = False,
+) -> int:
+    """Find faster flags by launching them one at a time. Run it again to go on after an interruption.
+
+    Parameters
+    ----------
+    model
+        Its ID or an alias.
+    config
+        The config file.
+    goal
+        What to make faster: one answer, reading a long prompt, or several answers at once.
+    budget
+        Time to spend, such as 90s, 20m or 2h.
+    tries
+        Your own candidates in place of the engine's: --try=--threads=4,8. May be repeated.
+    apply
+        Write the winner into the config. Without it, the difference is printed.
+    fresh
+        Forget an interrupted run.
+    max_tokens
+        Tokens to generate for each request. Default: 128, or 16 for prefill.
+    """
+    budget_seconds = _seconds(budget)
+    usual_tokens = _TOKENS_AFTER_A_LONG_PROMPT if goal == "prefill" else 128
+    workload = workload_from(usual_tokens if max_tokens is None else max_tokens, repeats, prompts)
+    loaded = load_config(config)
+    entry = entry_named(loaded, model)
+    require_here(loaded, entry, host)
+    with progress_bars() as report:
+        inventory = Inventory(loaded, host=host)
+        tuning = Tuning(loaded, entry, inventory, goal=goal, tries=tries or (), workload=workload, report=report)
+    verdict = tuning.run(budget_seconds, watcher_on(console(stderr=True)), lender(config), fresh=fresh, applying=apply)
+    before, after = (mask(text, loaded.secrets).splitlines() for text in tuning.texts(verdict.winner))
+    diff = "\n".join(difflib.unified_diff(before, after, str(tuning.file), str(tuning.file), lineterm=""))
+    document = tuning.document(verdict) | {"diff": diff, "applied": False}
+    if not as_json:
+        show_verdict(document, verdict, console())
+    try:
+        if apply and verdict.winner:
+            tuning.apply(verdict.winner)
+            document["applied"] = True
+    finally:
+        if as_json:
+            print_json(document)
+    if verdict.winner and not as_json:
+        print(
+            f"\n{tuning.file} is updated."
+            if apply
+            else "\nMake that edit, or add --apply, which launches nothing again."
+        )
+    return 0
+
+
+def _seconds(text: str) -> float:
+    seconds = sum(float(amount) * _SECONDS[unit[:1]] for amount, unit in _DURATION.findall(text))
+    if not seconds or _DURATION.sub("", text).strip():
+        raise UsageError(f"--budget cannot be {text!r}.", "Give a time such as 90s, 20m or 1h30m.")
+    return seconds

@@ -1,0 +1,113 @@
+"""One engine that lives for one measurement.
+
+It is an Instance with no Supervisor around it: that would plan and learn in a child process while the clock runs.
+"""
+
+import asyncio
+import os
+import re
+import signal
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import aiohttp
+
+from rigfit.config import Config, Entry
+from rigfit.errors import RigfitError
+from rigfit.inventory import Inventory
+from rigfit.memory import Launch
+from rigfit.planning import Plan
+from rigfit.progress import Report
+from rigfit.runtime import LogBook, failures
+from rigfit.runtime.devices import Devices
+from rigfit.runtime.instance import Instance
+from rigfit.runtime.jobs import Explanation
+from rigfit.runtime.process import reap_leftovers
+from rigfit.store.ledger import living_pids
+from rigfit.tuning.meter import Server
+
+_Value = TypeVar("_Value")
+_ENGINE_KEY = re.compile(r"""(?:--api[-_]key[ =]|(?:LLAMA|VLLM)_API_KEY=)['"]?([^\s,'"]+)""")
+_ABORT_GRACE_SECONDS = 2
+
+
+class StartFailed(RigfitError):
+    """`silent`: it neither ended nor became ready."""
+
+    silent = False
+
+
+def prepared(entry: Entry, inventory: Inventory, report: Report) -> Plan:
+    """With all that it needs fetched. Raises for a declared model that cannot run."""
+    plan = inventory.prepare(entry, report)
+    if entry.wish and plan.fails:
+        raise RigfitError(failures.misfit(plan, written=False))
+    return plan
+
+
+@asynccontextmanager
+async def launched(config: Config, entry: Entry, launch: Launch, inventory: Inventory) -> AsyncIterator[Instance]:
+    """When the block is left, the engine's processes have ended and its memory is back."""
+    await reap_leftovers()
+    logs, devices = LogBook(config, echo=False), Devices(None, living_pids)
+    connector = aiohttp.TCPConnector(force_close=True)
+    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
+        instance = Instance(entry, None, launch, logs, session)
+        grace_seconds = min(entry.unload_timeout, _ABORT_GRACE_SECONDS)
+        try:
+            await _start(instance, config, inventory)
+            yield instance
+            grace_seconds = entry.unload_timeout
+        finally:
+            stopping = asyncio.ensure_future(_stop(instance, devices, logs, grace_seconds))
+            try:
+                await asyncio.shield(stopping)
+            finally:
+                await stopping
+
+
+async def _start(instance: Instance, config: Config, inventory: Inventory) -> None:
+    try:
+        await instance.start({other.port for other in config.models.values() if other.port})
+    except (RigfitError, OSError) as failure:
+        known, log = failure if isinstance(failure, RigfitError) else RigfitError(f"{failure}."), instance.log_lines()
+        diagnosis = inventory.diagnose(log)
+        explanation = Explanation(diagnosis.lines, diagnosis.remedy, diagnosis.out_of_memory) if diagnosis else None
+        failed = StartFailed(failures.start_failure(instance.entry.id, known, log, explanation))
+        failed.silent = instance.process is not None and not instance.process.exited.done()
+        raise failed from failure
+    if instance.process:
+        await instance.find_container()
+        await instance.process.take_stock()
+
+
+async def _stop(instance: Instance, devices: Devices, logs: LogBook, grace_seconds: float) -> None:
+    async with devices.releasing(logs.warn):
+        await instance.stop(grace_seconds)
+    logs.close()
+
+
+def server_of(instance: Instance, key: str | None = None) -> Server:
+    """An engine that was given a key of its own is shown it."""
+    entry, url = instance.entry, instance.endpoint.url.rstrip("/")
+    inherited = (f"{name}={value}" for name, value in os.environ.items() if instance.argv)
+    own_key = _ENGINE_KEY.search(" ".join((*instance.argv, *instance.launch.env, *inherited)))
+    name = instance.endpoint.served_name or entry.use_model_name or entry.id
+    return Server(f"{url}/v1", name, own_key[1] if own_key else key, f"{url}/metrics")
+
+
+def run_to_the_end(work: Coroutine[Any, Any, _Value]) -> _Value:
+    """Ctrl-C, SIGTERM and SIGHUP cancel `work` once, so that its clean-up is never cut short."""
+
+    async def guarded() -> _Value:
+        task, loop = asyncio.ensure_future(work), asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        return await task
+
+    try:
+        return asyncio.run(guarded())
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None

@@ -1,0 +1,180 @@
+"""Times streamed chat completions, using only fields that every OpenAI-compatible server knows."""
+
+import asyncio
+import json
+import re
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from rigfit.errors import RigfitError
+from rigfit.tuning.speeds import Reply
+
+_CONNECT_SECONDS = 10
+_SIDE_SECONDS = 5
+_LONGEST_EVENT_BYTES = 1 << 20
+_QUOTED_CHARACTERS = 300
+_TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
+_DRAFT_COUNTER = re.compile(r"^vllm:spec_decode_num_(draft|accepted)_tokens_total(?:\{.*\})? ([\d.e+]+)$", re.MULTILINE)
+
+
+class Refused(RigfitError):
+    """The server answered with an error."""
+
+
+class Broken(RigfitError):
+    """The server is gone, or fell silent."""
+
+
+class NoText(RigfitError):
+    """A reply ended before it began."""
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    url: str  # what comes before /chat/completions
+    model: str
+    key: str | None = field(default=None, repr=False)
+    metrics_url: str | None = None
+    silence_seconds: float | None = 600  # a long prompt on a CPU takes minutes
+
+
+class Meter:
+    def __init__(
+        self, server: Server, session: aiohttp.ClientSession, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.server = server
+        self._session = session
+        self._clock = clock
+
+    async def ask(self, prompt: str, max_tokens: int, **sampling: float) -> Reply:
+        body = {
+            "model": self.server.model,
+            "messages": [{"role": "user", "content": prompt}],
+            "max_tokens": max_tokens,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **sampling,
+        }
+        url, sent = f"{self.server.url}/chat/completions", self._clock()
+        try:
+            async with self._session.post(url, json=body, allow_redirects=False) as response:
+                if response.status != 200:
+                    raise _refusal(url, response.status, await response.text(errors="replace"))
+                events = [(self._clock(), line[5:]) async for line in response.content if line.startswith(b"data:")]
+        except aiohttp.SocketTimeoutError as failure:
+            raise Broken(f"{url} sent nothing for {self.server.silence_seconds:g} s.", "See its log.") from failure
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as failure:
+            raise Broken(f"No complete answer came from {url}: {failure}.", "Check that it runs there.") from failure
+        return read_reply(sent, events)
+
+    async def ask_together(self, prompts: Sequence[str], max_tokens: int) -> list[Reply]:
+        requests = [asyncio.ensure_future(self.ask(prompt, max_tokens)) for prompt in prompts]
+        try:
+            return await asyncio.gather(*requests)
+        finally:
+            for request in requests:
+                request.cancel()
+            await asyncio.gather(*requests, return_exceptions=True)
+
+    async def draft_counts(self) -> tuple[float, float]:
+        """Tokens drafted and accepted since vLLM started. llama-server gives them with each reply instead."""
+        counters = _DRAFT_COUNTER.findall(await self._read(self.server.metrics_url)) if self.server.metrics_url else []
+        drafted, accepted = (sum(float(n) for name, n in counters if name == kind) for kind in ("draft", "accepted"))
+        return drafted, accepted
+
+    async def models(self) -> list[str]:
+        with suppress(ValueError, KeyError, TypeError):
+            return [str(model["id"]) for model in json.loads(await self._read(f"{self.server.url}/models"))["data"]]
+        return []
+
+    async def _read(self, url: str) -> str:
+        with suppress(aiohttp.ClientError, OSError):
+            async with asyncio.timeout(_SIDE_SECONDS), self._session.get(url, allow_redirects=False) as response:
+                return await response.text(errors="replace")
+        return ""
+
+
+@asynccontextmanager
+async def metering(server: Server, clock: Callable[[], float] = time.perf_counter) -> AsyncIterator[Meter]:
+    """A connection for each request, because llama-server closes its own after a stream without saying so."""
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        headers={"Accept-Encoding": "identity", **({"Authorization": f"Bearer {server.key}"} if server.key else {})},
+        timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=server.silence_seconds),
+        read_bufsize=_LONGEST_EVENT_BYTES,
+    ) as session:
+        yield Meter(server, session, clock)
+
+
+def tagged(prompt: str) -> str:
+    """A prefix cache matches from the first token on, so a new beginning defeats it."""
+    return f"{secrets.randbelow(9 * 10**7) + 10**7}.\n{prompt}"
+
+
+def read_reply(sent: float, events: Sequence[tuple[float, bytes]]) -> Reply:
+    """`events` are the stream's data lines, each with the time at which it came."""
+    try:
+        return _reply(sent, [(at, json.loads(data)) for at, data in events if data.strip() not in (b"", b"[DONE]")])
+    except (ValueError, TypeError, AttributeError) as failure:
+        raise Refused(f"The server's stream is not in OpenAI's form: {failure}.", "Check the address.") from failure
+
+
+def _reply(sent: float, chunks: Sequence[tuple[float, dict[str, Any]]]) -> Reply:
+    if not chunks:
+        raise Refused("The server did not stream its answer.", "Speeds are measured on a stream: check the address.")
+    latest = {key: value for _, chunk in chunks for key, value in chunk.items() if value}
+    if "error" in latest:
+        raise Refused(f"The server failed while it answered: {_message(json.dumps(latest))}")
+    pieces = [(at, text) for at, chunk in chunks if (text := _text(chunk))]
+    if not pieces:
+        raise NoText("The model answered with no text.", "Check that it is a chat model.")
+    usage, timings = latest.get("usage", {}), latest.get("timings", {})
+    cached = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or timings.get("cache_n", 0))
+    completion_tokens = usage.get("completion_tokens") or timings.get("predicted_n")
+    if not completion_tokens:
+        remedy = "Chunks are not tokens, so it must honour `stream_options.include_usage`. It may have been cut short."
+        raise Refused("The server's stream ended without a count of its tokens.", remedy)
+    return Reply(
+        sent=sent,
+        first=pieces[0][0],
+        last=pieces[-1][0],
+        pieces=tuple(text for _, text in pieces),
+        prompt_tokens=int(usage.get("prompt_tokens") or timings.get("prompt_n", 0) + cached),
+        completion_tokens=int(completion_tokens),
+        cached_tokens=cached,
+        drafted=int(timings.get("draft_n", 0)),
+        accepted=int(timings.get("draft_n_accepted", 0)),
+        engine_prefill=float(timings.get("prompt_per_second") or 0) or None,
+        engine_decode=float(timings.get("predicted_per_second") or 0) or None,
+        fingerprint=str(latest.get("system_fingerprint", "")),
+    )
+
+
+def _text(chunk: dict[str, Any]) -> str:
+    """vLLM may send a thought under both its names, so only the first field that has text counts."""
+    deltas = (choice.get("delta") or {} for choice in chunk.get("choices") or ())
+    return next((str(delta[name]) for delta in deltas for name in _TEXT_FIELDS if delta.get(name)), "")
+
+
+def _refusal(url: str, status: int, text: str) -> Refused:
+    message = _message(text)
+    if status in (401, 403):
+        remedy = "Give its key with --api-key."
+    elif re.search("context|length|too long", message):
+        remedy = "Lower --prompt-tokens or --max-tokens."
+    else:
+        remedy = "Check the address and the model's name." if status < 500 else ""
+    return Refused(f"{url} answered {status}: {message}", remedy)
+
+
+def _message(text: str) -> str:
+    with suppress(ValueError, KeyError, TypeError):
+        error = json.loads(text)["error"]
+        return str(error["message"] if isinstance(error, dict) else error)
+    return " ".join(text.split())[:_QUOTED_CHARACTERS]

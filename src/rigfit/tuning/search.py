@@ -1,0 +1,149 @@
+"""Which command to launch next, and what the launches so far prove. Pure: it is sent each Measurement.
+
+It goes one Knob at a time, keeps an option that looks better twice, and measures the best so far again after each
+Knob. At the end, fresh launches of the winner and of the baseline alternate, and only those can show a gain.
+"""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Literal
+
+from rigfit.engines.engine import Knob
+from rigfit.tuning import noise
+
+Changes = tuple[tuple[str, str | None], ...]
+"""Flags with their values, in order. "" is a bare switch, and None removes the flag."""
+
+Outcome = Literal["ok", "crashed", "hung", "insane", "skipped"]
+
+_FEWEST_PAIRS, _MOST_PAIRS = 2, 4
+_RECENT = 3  # launches of the best so far, so that a machine that slows as it warms does not favour the past
+
+
+@dataclass(frozen=True, slots=True)
+class Measurement:
+    outcome: Outcome
+    score: float | None = None
+    seconds: float = 0
+    detail: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    changes: Changes
+    launches_left: int  # this one included; an estimate
+
+
+@dataclass(slots=True)
+class Verdict:
+    measurements: dict[Changes, list[Measurement]] = field(default_factory=dict)
+    winner: Changes = ()
+    gain: float = 0  # in the final launches
+    spread: float = 0
+    unconfirmed: Changes = ()  # it looked better, and then was not
+    out_of_time: bool = False
+
+    def scores(self, changes: Changes) -> list[float]:
+        return [found.score for found in self.measurements.get(changes, ()) if found.score]
+
+    def is_sound(self, changes: Changes) -> bool:
+        return all(found.outcome == "ok" for found in self.measurements[changes])
+
+
+Steps = Generator[Ask, Measurement, None]
+
+
+class Search:
+    """`obstacle` says why a command need not be launched at all, given the best so far."""
+
+    def __init__(
+        self, knobs: Sequence[Knob], obstacle: Callable[[Changes, Changes], str | None], budget_seconds: float
+    ) -> None:
+        self.verdict = Verdict()
+        self._knobs = knobs
+        self._obstacle = obstacle
+        self._budget_seconds = budget_seconds
+        self._planned = 1 + sum(len(knob.options) + 1 for knob in knobs)
+
+    def steps(self) -> Steps:
+        best: Changes = ()
+        yield from self._launch(best)
+        for knob in self._knobs if self.verdict.is_sound(best) else ():
+            tried = yield from self._try(knob, best)
+            if tried:
+                yield from self._launch(best)
+                best = yield from self._challenge(best, tried)
+        if best:
+            yield from self._confirm(best)
+
+    def _launch(self, changes: Changes, *, planned: bool = True) -> Steps:
+        measurement = yield Ask(changes, max(1, self._planned + 2 * _FEWEST_PAIRS))
+        self._planned -= planned
+        self.verdict.measurements.setdefault(changes, []).append(measurement)
+        self.verdict.spread = self._spread()[0]
+
+    def _try(self, knob: Knob, best: Changes) -> Generator[Ask, Measurement, list[Changes]]:
+        tried = []
+        for changes in (_with(best, option) for option in knob.options):
+            if changes in self.verdict.measurements:
+                self._planned -= 1
+            elif reason := self._obstacle(changes, best):
+                self._planned -= 1
+                self.verdict.measurements[changes] = [Measurement("skipped", detail=reason)]
+            elif self._affords(3 + 2 * _FEWEST_PAIRS) or (len(self._launched()) == 1 and self._affords(1)):
+                yield from self._launch(changes)
+                tried.append(changes)
+            else:
+                self.verdict.out_of_time = True
+        return tried
+
+    def _challenge(self, best: Changes, tried: list[Changes]) -> Generator[Ask, Measurement, Changes]:
+        verdict = self.verdict
+        old = verdict.scores(best)[-_RECENT:]
+        ranked = sorted(filter(verdict.is_sound, tried), key=verdict.scores, reverse=True)
+        hopeful = [each for each in ranked[:3] if noise.is_promising(verdict.scores(each), old, verdict.spread, 0.5)]
+        for changes in hopeful:
+            behind = noise.is_promising(verdict.scores(hopeful[0]), verdict.scores(changes), verdict.spread, 2)
+            if changes == hopeful[0] or not verdict.is_sound(hopeful[0]) or not behind:
+                yield from self._launch(changes, planned=False)
+        twice = [each for each in hopeful if verdict.is_sound(each) and len(verdict.scores(each)) > 1]
+        leader = max(twice, key=lambda each: fmean(verdict.scores(each)), default=best)
+        if leader == best or not noise.is_promising(verdict.scores(leader), old, verdict.spread, 1):
+            return best
+        if not noise.is_certain(verdict.scores(leader), old, *self._spread()):
+            for changes in (best, leader) * self._affords(2 + 2 * _FEWEST_PAIRS):
+                yield from self._launch(changes, planned=False)
+        # Its first launch is why it was chosen, so that one does not count.
+        new, old = verdict.scores(leader)[1:], verdict.scores(best)[-_RECENT:]
+        return leader if verdict.is_sound(leader) and noise.is_promising(new, old, verdict.spread, 2) else best
+
+    def _confirm(self, best: Changes) -> Steps:
+        verdict = self.verdict
+        earlier = {changes: len(verdict.scores(changes)) for changes in (best, ())}
+        verdict.unconfirmed = best
+        for pair in range(_MOST_PAIRS):
+            for changes in ((), best) if pair % 2 else (best, ()):
+                yield from self._launch(changes)
+            new, old = (verdict.scores(changes)[count:] for changes, count in earlier.items())
+            if not (verdict.is_sound(best) and old):
+                return
+            if pair + 1 >= _FEWEST_PAIRS and noise.is_certain(new, old, *self._spread()):
+                verdict.winner, verdict.gain, verdict.unconfirmed = best, noise.gain(new, old), ()
+                return
+            if pair + 1 >= _FEWEST_PAIRS and (noise.gain(new, old) < noise.LEAST_GAIN or not self._affords(2)):
+                return
+
+    def _spread(self) -> tuple[float, int]:
+        return noise.pooled_spread(map(self.verdict.scores, self.verdict.measurements))
+
+    def _launched(self) -> list[Measurement]:
+        return [found for each in self.verdict.measurements.values() for found in each if found.outcome != "skipped"]
+
+    def _affords(self, launches: int) -> bool:
+        usual = fmean(found.seconds for found in self._launched() if found.outcome == "ok")
+        return sum(found.seconds for found in self._launched()) + launches * usual <= self._budget_seconds
+
+
+def _with(changes: Changes, option: Mapping[str, str | None]) -> Changes:
+    return tuple({**dict(changes), **option}.items())

@@ -1,0 +1,132 @@
+"""Planning a trial, and launching it for one Measurement."""
+
+import asyncio
+import time
+from dataclasses import dataclass, replace
+from statistics import median
+
+from rigfit.config import Entry, mask
+from rigfit.engines.engine import TuningGoal
+from rigfit.errors import RigfitError
+from rigfit.inventory import Inventory, make_folders
+from rigfit.planning import Plan
+from rigfit.tuning import sanity, speeds
+from rigfit.tuning.bench import LONG_PROMPT, SEVERAL, SHORT_PROMPT
+from rigfit.tuning.editing import Editor
+from rigfit.tuning.journal import Journal
+from rigfit.tuning.launching import StartFailed, launched, server_of
+from rigfit.tuning.loan import Loan, devices_for
+from rigfit.tuning.meter import Meter, metering
+from rigfit.tuning.search import Changes, Measurement, Outcome
+from rigfit.tuning.workload import Cell, Driver, Workload, longest_prompt
+
+_SCORES = {"decode": speeds.decode_speed, "prefill": speeds.prefill_speed, "throughput": speeds.total_speed}
+_PATIENCE = 5  # times what the baseline took, after which a trial has hung or is too slow to matter
+_LEAST_PATIENCE_SECONDS = 15
+_CONTEXT_KEPT = 0.9  # of one that nobody asked for
+
+
+class Candidates:
+    """Each set of Changes as an Entry and its Plan."""
+
+    def __init__(self, editor: Editor, inventory: Inventory) -> None:
+        self.editor = editor
+        self._inventory = inventory
+        self._known: dict[Changes, tuple[Entry, Plan]] = {}
+
+    def of(self, changes: Changes) -> tuple[Entry, Plan]:
+        if changes not in self._known:
+            entry = self.editor.edit(changes).config.models[self.editor.model]
+            self._known[changes] = entry, self._inventory.plan(entry)
+        return self._known[changes]
+
+    def obstacle(self, changes: Changes, best: Changes) -> str | None:
+        try:
+            entry, plan = self.of(changes)
+        except RigfitError as failure:
+            return failure.cause
+        baseline = self.of(())[1]
+        if plan.launch.argv == self.of(best)[1].launch.argv:
+            return "it changes nothing"
+        if not plan.launch.argv or (plan.fails and not baseline.fails):
+            return next((found.message for found in plan.findings if found.severity != "note"), "it does not fit")
+        before, after = (each.fit.context if each.fit else None for each in (baseline, plan))
+        sized_itself = entry.wish.context == "max" if entry.wish else _is_a_range(baseline)
+        if before and after and after < before * (_CONTEXT_KEPT if sized_itself else 1):
+            return f"the context would fall from {before:,} to {after:,} tokens"
+        return None
+
+
+def _is_a_range(plan: Plan) -> bool:
+    return bool(plan.fit and plan.fit.context_range and len(set(plan.fit.context_range)) > 1)
+
+
+def cell_for(goal: TuningGoal, entry: Entry, plan: Plan, workload: Workload) -> Cell:
+    context = plan.fit.context if plan.fit else None
+    length = LONG_PROMPT if goal == "prefill" else SHORT_PROMPT
+    length = min(length, longest_prompt(context, workload.max_tokens)) if context else length
+    several = max(2, entry.wish.concurrency) if entry.wish else entry.concurrency_limit or SEVERAL
+    return Cell(None if workload.prompts else length, several if goal == "throughput" else 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Trials:
+    candidates: Candidates
+    inventory: Inventory
+    goal: TuningGoal
+    cell: Cell
+    workload: Workload
+    journal: Journal
+
+    def borrow(self, loan: Loan, changes: Changes) -> None:
+        loan.cover(devices_for(self.candidates.of(changes)[1], self.inventory.machine))
+
+    async def measure(self, changes: Changes) -> Measurement:
+        """Raises if the baseline's first launch fails, since nothing can then be compared."""
+        began, config = time.monotonic(), self.candidates.editor.original.config
+        try:
+            measurement = await self._launch(changes)
+        except TimeoutError:
+            measurement = Measurement("hung", detail=f"it took over {_PATIENCE} times as long as the baseline")
+        except RigfitError as failure:
+            if not self.journal.saved.answers:
+                raise RigfitError(mask(failure.cause, config.secrets), failure.remedy) from None
+            outcome: Outcome = "hung" if isinstance(failure, StartFailed) and failure.silent else "crashed"
+            measurement = Measurement(outcome, detail=mask(failure.cause, config.secrets))
+        return replace(measurement, seconds=time.monotonic() - began)
+
+    async def _launch(self, changes: Changes) -> Measurement:
+        (entry, plan), usual = self.candidates.of(changes), self.journal.saved
+        limit_seconds = None
+        if usual.answers:
+            limit_seconds = max(_LEAST_PATIENCE_SECONDS, _PATIENCE * usual.measuring_seconds)
+            silence_seconds = max(_LEAST_PATIENCE_SECONDS, _PATIENCE * usual.load_seconds)
+            entry = replace(entry, health_check_timeout=min(entry.health_check_timeout, silence_seconds))
+        make_folders(plan)
+        config = self.candidates.editor.original.config
+        async with (
+            launched(config, entry, plan.launch, self.inventory) as instance,
+            metering(server_of(instance)) as meter,
+        ):
+            began = time.monotonic()
+            async with asyncio.timeout(limit_seconds):
+                answers = [
+                    (await meter.ask(sanity.PROMPT, sanity.TOKENS, temperature=0)).text
+                    for _ in range(2 - bool(usual.answers))
+                ]
+                if usual.answers and (complaint := sanity.complaint(answers[0], usual.answers)):
+                    return Measurement("insane", detail=f"{complaint}: {answers[0][:60]!r}")
+                score = await self._score(meter)
+            if not usual.answers:
+                usual.answers, usual.load_seconds = answers, instance.load_seconds
+                usual.measuring_seconds = time.monotonic() - began
+        return Measurement("ok", score)
+
+    async def _score(self, meter: Meter) -> float:
+        driver = Driver(meter, self.workload)
+        scores = [_SCORES[self.goal](await driver.round(self.cell)) for _ in range(self.workload.repeats)]
+        if known := [score for score in scores if score]:
+            return median(known)
+        raise RigfitError(
+            "Its answers were too short to time.", "Give prompts that call for longer ones, with --prompts."
+        )

@@ -1,0 +1,152 @@
+"""A tuning run, from its candidates to its document."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from rigfit.client import Client
+from rigfit.config import Config, Entry, mask_argv, parse_config, with_port
+from rigfit.engines import ENGINES
+from rigfit.engines.engine import Knob, TuningGoal
+from rigfit.errors import RigfitError, UsageError
+from rigfit.files import read_written_text, rewrite_written_text
+from rigfit.inventory import Inventory
+from rigfit.planning.experience import digest
+from rigfit.progress import Report
+from rigfit.store import default_store
+from rigfit.store.results import FORMAT
+from rigfit.tuning.editing import Edited, Editor
+from rigfit.tuning.journal import Journal
+from rigfit.tuning.launching import prepared, run_to_the_end
+from rigfit.tuning.loan import Loan
+from rigfit.tuning.search import Ask, Changes, Measurement, Search, Verdict
+from rigfit.tuning.trials import Candidates, Trials, cell_for
+from rigfit.tuning.tries import read_try
+from rigfit.tuning.workload import Workload
+
+
+@dataclass(frozen=True, slots=True)
+class Watcher:
+    before: Callable[[Ask, float | None], None]  # with the seconds that may be left
+    after: Callable[[Changes, Measurement], None]
+    tell: Callable[[str], None]
+
+
+class Tuning:
+    def __init__(
+        self,
+        config: Config,
+        entry: Entry,
+        inventory: Inventory,
+        *,
+        goal: TuningGoal,
+        tries: Sequence[str],
+        workload: Workload,
+        report: Report,
+    ) -> None:
+        if entry.kind == "external":
+            raise UsageError(f"{entry.id} has no command to change.", "`rigfit bench` can measure it.")
+        self.plan = plan = prepared(entry, inventory, report)
+        self.goal = goal
+        self.file = Path(entry.file or config.files[0])
+        spellings = ENGINES[plan.engine].spellings if plan.engine else lambda flag: (flag,)
+        editor = Editor(Edited(read_written_text(self.file), config), str(self.file), entry.id, spellings)
+        self._candidates = Candidates(editor, inventory)
+        self._knobs = [read_try(text, plan.launch.argv) for text in tries] or _own_knobs(entry, inventory, goal)
+        self._inventory, self._workload = inventory, workload
+        self._cell = cell_for(goal, entry, plan, workload)
+        self._build = plan.launch.key.build if plan.launch.key else ""
+        self._identity = digest(entry.id, entry.argv, entry.env, entry.wish, self._build, goal, self._knobs, workload)
+
+    def run(
+        self,
+        budget_seconds: float,
+        watcher: Watcher,
+        find_gateway: Callable[[], Client | None],
+        *,
+        fresh: bool,
+        applying: bool,
+    ) -> Verdict:
+        journal = Journal(self._identity, fresh=fresh, applying=applying)
+        if done := len(journal.saved.measurements):
+            watcher.tell(f"Going on after the {done} launches of an earlier run. --fresh starts again.")
+        trials = Trials(self._candidates, self._inventory, self.goal, self._cell, self._workload, journal)
+        search = Search(self._knobs, self._candidates.obstacle, budget_seconds)
+        steps, took = search.steps(), list[float]()
+        with Loan(f"tuning {self.plan.model}", find_gateway, watcher.tell) as loan:
+            ask: Ask | None = next(steps)
+            while ask:
+                if (measurement := journal.recall(ask.changes)) is None:
+                    left = min(fmean(took) * ask.launches_left, max(0, budget_seconds - sum(took))) if took else None
+                    watcher.before(ask, left)
+                    trials.borrow(loan, ask.changes)
+                    measurement = run_to_the_end(trials.measure(ask.changes))
+                    journal.add(ask.changes, measurement)
+                    watcher.after(ask.changes, measurement)
+                took.append(measurement.seconds)
+                try:
+                    ask = steps.send(measurement)
+                except StopIteration:
+                    ask = None
+        with default_store() as store:
+            store.results.add("tune", self.plan.model, self._build, self.document(search.verdict))
+        journal.finish(with_a_winner=bool(search.verdict.winner))
+        return search.verdict
+
+    def document(self, verdict: Verdict) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "model": self.plan.model,
+            "goal": self.goal,
+            "baseline": self._trial(verdict, ()),
+            "best": self._trial(verdict, verdict.winner),
+            "trials": [self._trial(verdict, changes) for changes in verdict.measurements],
+            "gain": verdict.gain,
+            "noise": verdict.spread,
+            "out_of_time": verdict.out_of_time,
+        }
+
+    def texts(self, changes: Changes) -> tuple[str, str]:
+        """The config before and after."""
+        editor = self._candidates.editor
+        return editor.original.text, editor.edit(changes).text
+
+    def apply(self, changes: Changes) -> None:
+        """To the file as it is now, since a run is long and the operator may have edited other entries meanwhile."""
+        then, text = self._candidates.editor, read_written_text(self.file)
+        editor = Editor(Edited(text, parse_config(text, then.file)), then.file, then.model, then.spellings)
+        if editor.original.config.models.get(then.model) != then.original.config.models[then.model]:
+            raise RigfitError(f"{then.model} was edited during the run, so the file is left alone.", "Tune it again.")
+        edited = editor.edit(changes)
+        if not editor.touches_only_its_model(edited):
+            raise RigfitError(
+                f"Other models share the text of {then.model}, so the file is left alone.", "Edit it by hand."
+            )
+        rewrite_written_text(self.file, edited.text)
+
+    def _trial(self, verdict: Verdict, changes: Changes) -> dict[str, Any]:
+        measurements, scores = verdict.measurements[changes], verdict.scores(changes)
+        worst = next((found for found in measurements if found.outcome != "ok"), measurements[0])
+        try:
+            entry, plan = self._candidates.of(changes)
+            argv = [with_port(word, entry.port) for word in plan.launch.argv]
+        except RigfitError:
+            argv = []
+        return {
+            "argv": mask_argv(argv, self._candidates.editor.original.config.secrets),
+            "score": fmean(scores) if scores else None,
+            "outcome": worst.outcome,
+            "changes": dict(changes),
+            "scores": scores,
+            "detail": worst.detail,
+        }
+
+
+def _own_knobs(entry: Entry, inventory: Inventory, goal: TuningGoal) -> Sequence[Knob]:
+    try:
+        subject = inventory.subject(entry)
+    except RigfitError as failure:
+        raise UsageError(failure.cause, "Say what to try: --try=FLAG=V1,V2.") from None
+    return subject.engine.knobs(subject.invocation, subject.situation, goal)
