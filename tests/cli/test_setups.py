@@ -6,8 +6,9 @@ import re
 import pytest
 
 from rigfit.memory import GIB
-from tests.support.checkpoints import QUANTIZATIONS, config_folder, dflash_gguf, qwen35moe_gguf
+from tests.support.checkpoints import QUANTIZATIONS, config_folder
 from tests.support.commands import best_plan, messages, pool, rigfit, value_of
+from tests.support.duo import config_text, weightless_models
 from tests.support.outside import ROOT
 
 FOUND_BY_TRIAL = 223_872
@@ -127,31 +128,14 @@ def test_candidates_are_ranked_by_what_they_are_and_not_by_their_names(tmp_path)
 
 @pytest.fixture(scope="module")
 def duo_models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("duo")
-    fp8, int4 = QUANTIZATIONS["fp8-block"], QUANTIZATIONS["w4a16"]
-    return {
-        "/models/Qwen3.6-35B-A3B-Q6_K_P.gguf": qwen35moe_gguf(folder / "moe.gguf", quant="Q6_K"),
-        "/models/Qwen3.6-35B-A3B-DFlash.gguf": dflash_gguf(folder / "draft.gguf"),
-        "inclusionAI/Ling-3.0-flash-int4": config_folder(
-            folder / "ling", "ling-3.0-flash", total_size=77e9, quantization_config=int4
-        ),
-        "Qwen/Qwen3.6-35B-A3B-FP8": config_folder(
-            folder / "moe", "qwen3.6-35b-a3b", total_size=37.5e9, quantization_config=fp8
-        ),
-        "Qwen/Qwen3.6-27B-FP8": config_folder(
-            folder / "dense", "qwen3.6-27b", total_size=29e9, quantization_config=fp8
-        ),
-    }
+    return weightless_models(tmp_path_factory.mktemp("duo"))
 
 
 @pytest.fixture
 def duo(duo_models, tmp_path, monkeypatch):
     monkeypatch.setenv("RIGFIT_KEY", "key-for-clients")
     monkeypatch.setenv("FLEET_KEY", "key-for-hosts")
-    text = (ROOT / "examples" / "duo.yaml").read_text()
-    for name, path in duo_models.items():
-        text = text.replace(name, str(path))
-    (tmp_path / "duo.yaml").write_text(text)
+    (tmp_path / "duo.yaml").write_text(config_text(duo_models))
     outcome = rigfit("check", tmp_path / "duo.yaml", "--offline", "--json")
     assert outcome.status == 0, messages(outcome.json)
     return outcome.json

@@ -6,13 +6,14 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from rigfit.cli.plan_json import finding_json, masked, plan_json, printable
+from rigfit.cli.plan_json import finding_json, plan_json
 from rigfit.cli.plan_options import EngineVersions, Hardware, Json, Offline, machine_from, versions_from
 from rigfit.cli.terminal import console, print_json
 from rigfit.config import Config, Entry, load_config, mask, with_port
 from rigfit.errors import UsageError
 from rigfit.inventory import host_findings, inventories, learn_from_log, make_folders, place
 from rigfit.planning import Plan
+from rigfit.planning.printable import masked, printable
 
 Placed = Mapping[str | None, Plan]
 

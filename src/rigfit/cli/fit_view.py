@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import shlex
 import textwrap
 from collections.abc import Iterable, Sequence
 
@@ -12,13 +11,13 @@ from rich.text import Text
 from rigfit.cli.bars import bar, legend
 from rigfit.findings import Finding
 from rigfit.hardware import Machine
-from rigfit.memory import Fit, Launch, PoolUse, format_size
+from rigfit.memory import Fit, PoolUse, format_size
 from rigfit.planning import Plan
-from rigfit.planning.words import flag_groups, speed_range
+from rigfit.planning.words import VERDICTS, architecture_words, command_lines, context_words, speed_words
 
 _WIDEST = 100
 _LABEL = 10  # the column in which a row's text begins
-_VERDICTS = {"fits": ("fits", "bold green"), "tight": ("tight", "bold yellow"), "no": ("does not fit", "bold red")}
+_VERDICT_STYLES = {"fits": "bold green", "tight": "bold yellow", "no": "bold red"}
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -51,7 +50,7 @@ def show_brief(plan: Plan, machine: Machine, screen: Console) -> None:
     if plan.fit:
         _pools(plan.fit, machine, screen)
         if plan.fit.context:
-            show_row(Text("Context", "bold"), _context(plan.fit), screen)
+            show_row(Text("Context", "bold"), context_words(plan.fit), screen)
     show_findings([finding for finding in plan.findings if finding.severity != "note"], screen)
 
 
@@ -62,7 +61,7 @@ def show_ranking(plans: Sequence[Plan], screen: Console) -> None:
         if plan.fit and plan.facts:
             parts = [plan.facts.quantization, format_size(plan.facts.size_bytes), plan.format_support]
             parts += [f"{plan.fit.context:,} tokens" if plan.fit.context and plan.fit.verdict != "no" else None]
-            lines = [", ".join(filter(None, [*parts, _speed(plan)]))]
+            lines = [", ".join(filter(None, [*parts, speed_words(plan)]))]
             lines += [f"Behind the first: {plan.ranking}."] if place > 1 else []
         else:
             lines = [finding.message for finding in plan.findings if finding.severity != "note"]
@@ -95,31 +94,11 @@ def show_row(label: Text, text: str, screen: Console, *, indent: int = _LABEL, h
 
 
 def verdict(fit: Fit | None) -> Text:
-    return Text(*_VERDICTS[fit.verdict]) if fit else Text("unknown", "dim")
+    return Text(VERDICTS[fit.verdict], _VERDICT_STYLES[fit.verdict]) if fit else Text("unknown", "dim")
 
 
 def width_of(screen: Console) -> int:
     return min(screen.width, _WIDEST)
-
-
-def command_lines(launch: Launch, width: int) -> list[str]:
-    """A shell command, broken between flags and never inside one."""
-    settings = [f"{name}={shlex.quote(value)}" for name, _, value in (pair.partition("=") for pair in launch.env)]
-    # What follows a flag's value, such as an image or a wrapped program, may start a line.
-    parts = (part for group in flag_groups(launch.argv) for part in (group[:2], group[2:]) if part)
-    groups = [shlex.join(part) for part in parts]
-    lines = _filled(settings, width - 2) + _filled(groups, width - 2, "  ")
-    return [f"{line} \\" for line in lines[:-1]] + lines[-1:]
-
-
-def _filled(pieces: Sequence[str], width: int, hang: str = "") -> list[str]:
-    lines: list[str] = []
-    for piece in pieces:
-        if lines and len(lines[-1]) + 1 + len(piece) <= width:
-            lines[-1] += f" {piece}"
-        else:
-            lines.append(hang + piece if lines else piece)
-    return lines
 
 
 def _safe(text: str, screen: Console) -> str:
@@ -132,13 +111,7 @@ def _heading(plan: Plan, title: str, screen: Console) -> None:
     screen.print(Text.assemble((_safe(title, screen), "bold"), "  ", verdict(plan.fit), (basis, "dim")), soft_wrap=True)
     parts = []
     if facts := plan.facts:
-        count = facts.parameters
-        size = f"{count / 1e9:.3g}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
-        parts = [
-            f"{facts.architecture} {size if count else ''}".strip(),
-            facts.quantization,
-            format_size(facts.size_bytes),
-        ]
+        parts = [architecture_words(facts), facts.quantization, format_size(facts.size_bytes)]
     parts += [f"{plan.engine} {plan.engine_version}"] if plan.engine else []
     show_row(Text(), ", ".join(parts), screen, indent=0, style="dim")
 
@@ -179,8 +152,8 @@ def _device_name(pool: str, machine: Machine) -> str:
 
 def _figures(plan: Plan, machine: Machine) -> Iterable[tuple[str, str]]:
     if plan.fit and plan.fit.context:
-        yield "Context", _context(plan.fit)
-    if speed := _speed(plan):
+        yield "Context", context_words(plan.fit)
+    if speed := speed_words(plan):
         guessed = not machine.ram_bandwidth_bytes_per_s and not plan.gpus
         source = "with two-channel RAM" if guessed else "from memory bandwidth"
         yield "Speed", f"{speed} for one stream, {source}{', before speculation' * bool(plan.speculation)}"
@@ -190,21 +163,3 @@ def _figures(plan: Plan, machine: Machine) -> Iterable[tuple[str, str]]:
         yield "Chosen", f"{plan.reference}, {plan.ranking}"
     if plan.missing and not plan.fails:
         yield "To fetch", "; ".join(plan.missing)
-
-
-def _context(fit: Fit) -> str:
-    text = f"{fit.context:,} tokens"
-    if fit.context_range and fit.context_range[0] != fit.context_range[1]:
-        text += f" (between {fit.context_range[0]:,} and {fit.context_range[1]:,})"
-    if fit.verdict != "no" and fit.concurrency and round(fit.concurrency, 1) > 1:
-        text += f"; the cache holds {round(fit.concurrency, 1):g} such requests"
-    return text
-
-
-def _speed(plan: Plan) -> str | None:
-    """Bandwidth only caps an emulated format, whose kernels may be far slower."""
-    if plan.decode_tokens_per_s is None:
-        return None
-    if plan.format_support == "emulated":
-        return f"at most {max(1, round(plan.decode_tokens_per_s[1]))} tokens/s"
-    return speed_range(plan.decode_tokens_per_s)

@@ -64,9 +64,10 @@ def command(
     port
         The port in the printed command.
     """
-    from rigfit.cli.plan_json import finding_json, plan_json, printable
+    from rigfit.cli.plan_json import finding_json, plan_json
     from rigfit.inventory import Inventory
     from rigfit.planning.assembly import with_findings
+    from rigfit.planning.printable import printable
 
     if not models:
         raise UsageError("Name a model to plan.", "For example: rigfit plan Qwen/Qwen3-8B --hardware 'RTX 3090'")

@@ -1,31 +1,10 @@
-"""Plans as `check` and `plan` print them: with a real port, without secrets, and as JSON."""
+"""Plans as `check` and `plan` print them with --json."""
 
-from collections.abc import Collection
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
-from rigfit.config import mask, mask_argv, mask_env, with_port
 from rigfit.findings import Finding
 from rigfit.planning import Plan
-
-
-def printable(plan: Plan, port: int | None, secrets: Collection[str] = ()) -> Plan:
-    argv, env = plan.launch.argv, plan.launch.env
-    if port is not None:
-        argv, env = (tuple(with_port(word, port) for word in words) for words in (argv, env))
-    return replace(
-        plan,
-        launch=replace(plan.launch, argv=mask_argv(argv, secrets), env=mask_env(env, secrets)),
-        findings=tuple(masked(finding, secrets) for finding in plan.findings),
-        reasons=tuple(mask(reason, secrets) for reason in plan.reasons),
-        missing=tuple(mask(step, secrets) for step in plan.missing),
-        reference=plan.reference and mask(plan.reference, secrets),
-        ranking=plan.ranking and mask(plan.ranking, secrets),
-    )
-
-
-def masked(finding: Finding, secrets: Collection[str]) -> Finding:
-    return replace(finding, message=mask(finding.message, secrets))
 
 
 def plan_json(plan: Plan) -> dict[str, Any]:

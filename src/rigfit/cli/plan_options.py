@@ -13,6 +13,7 @@ from rigfit.errors import UsageError
 from rigfit.hardware import Machine
 from rigfit.memory import parse_count, parse_size
 from rigfit.planning import Plan
+from rigfit.planning.speculation import METHODS
 from rigfit.planning.words import model_name
 from rigfit.wishes import Offload, Speculation, Wish
 
@@ -29,7 +30,7 @@ EngineVersions = Annotated[
 ]
 
 _KEY = re.compile(r"`(context|concurrency|kvCache|offload|speculative|method|devices|engine|args)(?:: ?([^`]*))?`")
-_METHODS = ("auto", "mtp", "eagle3", "dflash", "dspark", "draft", "ngram")
+_METHODS = ("auto", *METHODS)
 
 
 def machine_from(hardware: str | None) -> Machine | None:

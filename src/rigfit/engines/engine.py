@@ -164,6 +164,16 @@ SECRET = "${SECRET}"
 """Stands for a random token that one launch's engine and workers share."""
 
 
+@dataclass(frozen=True, slots=True)
+class Guide:
+    """What an installation's handbook says of an engine."""
+
+    overview: str
+    offload: str  # how it uses RAM beside a GPU
+    flags: Mapping[str, str]  # what each does, by its usual name
+    routes: Mapping[str, str]  # its own, which the gateway offers only under /upstream
+
+
 class Spanning(Protocol):
     """How an engine runs one model over several hosts. The first Member runs the engine as well as a worker."""
 
@@ -186,6 +196,7 @@ class Engine(Protocol):
     formats: frozenset[str]
     controls: Controls
     spanning: Spanning
+    guide: Guide
 
     def recognise(self, argv: Sequence[str], image: str | None = None) -> tuple[str, ...] | None:
         """The leading words of `argv` that are this engine's program. In an image they may be none at all: ()."""

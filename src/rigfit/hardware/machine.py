@@ -58,6 +58,11 @@ class Machine:
     def pools(self) -> tuple[Pool, ...]:
         return tuple(limit for limit in self.limits if self.pool_of(limit.name) == limit.name)
 
+    def device_of(self, pool: str) -> str:
+        """What people call a pool."""
+        gpu = self.gpu(pool)
+        return gpu.name if gpu else " + ".join(["RAM", *(gpu.name for gpu in self.gpus if gpu.shared)])
+
     def pool_of(self, device: str) -> str:
         """The pool that a device's memory comes out of."""
         gpu = self.gpu(device)

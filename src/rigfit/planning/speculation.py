@@ -1,9 +1,22 @@
-"""Where speculative decoding is known to lose. Acceptance rates cannot be predicted, so gains are left to `tune`."""
+"""The speculative methods, and where they are known to lose. Gains cannot be predicted, so they are left to `tune`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from rigfit.findings import Finding, warning
+
+METHODS = {
+    "mtp": "Multi-token prediction (MTP): extra layers that were trained with the model and ship in its checkpoint",
+    "eagle3": "EAGLE-3: a small head that reads the model's hidden states, and drafts one token after another",
+    "dflash": "DFlash: a small diffusion model that drafts a whole block of tokens in one pass",
+    "dspark": "DSpark: a block draft like DFlash's, with a light head that ties each token to the one before",
+    "draft": "A smaller model of the same family",
+    "ngram": "Phrases copied from the context. It takes no weights, and helps only where text repeats",
+}
+"""What each one drafts with."""
+
+DRAFTLESS_METHODS = ("mtp", "ngram")
+"""The others need a second checkpoint."""
 
 
 @dataclass(frozen=True, slots=True)

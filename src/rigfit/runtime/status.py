@@ -78,10 +78,9 @@ def _pool(machine: Machine, pool: Pool, present: list[ModelStatus]) -> dict[str,
         for status in present
         if (size := (status.claim or status.measured or {}).get(pool.name))
     ]
-    gpu = machine.gpu(pool.name)
     return {
         "name": pool.name,
-        "device": gpu.name if gpu else " + ".join(["RAM", *(gpu.name for gpu in machine.gpus if gpu.shared)]),
+        "device": machine.device_of(pool.name),
         "total_bytes": pool.total_bytes,
         "held_bytes": pool.held_bytes,
         "capacity_bytes": pool.capacity_bytes,

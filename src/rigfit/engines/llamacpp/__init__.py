@@ -15,6 +15,7 @@ from rigfit.engines.llamacpp import (
     backends,
     builds,
     diagnosis,
+    guide,
     knobs,
     lint,
     log,
@@ -43,6 +44,7 @@ class _LlamaCpp:
     )
 
     spanning: Spanning = spanning
+    guide = guide.GUIDE
     spellings = staticmethod(FLAGS.spellings)
     lint = staticmethod(lint.lint)
     assess = staticmethod(assessment.assess)

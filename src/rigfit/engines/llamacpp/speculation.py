@@ -85,7 +85,7 @@ def _problem(method: str, situation: Situation) -> str | None:
     if draft is None:
         if method == "mtp" and not situation.checkpoint.shape.mtp_layers:
             return "This GGUF has no MTP layer; conversions often drop it. Use one that has, or `method: ngram`."
-        return None if method in ("mtp", "ngram") else f"{method} needs a draft: name it with `draft:`."
+        return None if method in ("mtp", "ngram") else f"`method: {method}` needs a draft: name it with `draft:`."
     role = draft.draft.method if draft.draft else "draft"
     if role != method and {role, method} != {"dflash", "dspark"}:
         return f"{draft.reference} is a draft for `method: {role}`, not for {method}."

@@ -15,6 +15,7 @@ from rigfit.engines.vllm import (
     command,
     devices,
     diagnosis,
+    guide,
     install,
     knobs,
     lint,
@@ -72,6 +73,7 @@ class _Vllm:
     controls = Controls(sleep="/sleep?level=1", wake="/wake_up", private=_PRIVATE_ROUTES)
 
     spanning: Spanning = spanning
+    guide = guide.GUIDE
     recognise = staticmethod(command.recognise)
     inputs = staticmethod(command.inputs)
     with_settings = staticmethod(command.with_settings)

@@ -1,0 +1,51 @@
+"""`rigfit docs`."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from rigfit.cli.plan_options import EngineVersions, Hardware, Json, Offline, machine_from, versions_from
+from rigfit.cli.terminal import print_json
+from rigfit.config import load_config
+from rigfit.handbook import Folder, compose, survey
+
+_DONE = {"create": "created", "update": "updated", "remove": "removed"}
+_DUE = {"create": "missing", "update": "outdated", "remove": "obsolete"}
+
+
+def command(
+    config: Path,
+    folder: Path,
+    *,
+    check: bool = False,
+    hardware: Hardware = None,
+    engine_version: EngineVersions = None,
+    offline: Offline = False,
+    as_json: Json = False,
+) -> int:
+    """Write the installation's handbook, as Markdown for GitHub and Obsidian.
+
+    Parameters
+    ----------
+    config
+        The config to describe.
+    folder
+        Where the pages go. Your own files there are never touched.
+    check
+        Write nothing, and fail if the pages are out of date.
+    """
+    target = Folder(folder.expanduser())
+    installation = survey(load_config(config), machine_from(hardware), offline, versions_from(engine_version))
+    pages = compose(installation, config.name, target.taken)
+    changes = target.changes(pages) if check else target.write(pages)
+    if as_json:
+        print_json({"pages": list(pages), "changes": list(map(asdict, changes)), "written": not check})
+        return int(check and bool(changes))
+    for change in changes:
+        edits = f"  (your edits {'would go' if check else 'went'} to {change.edits_to})" if change.edits_to else ""
+        print(f"{(_DUE if check else _DONE)[change.action]:<9}{change.path}{edits}")
+    if check and changes:
+        print("error: The handbook is out of date.\nRun the same command without --check.", file=sys.stderr)
+        return 1
+    print(f"{len(pages)} pages are up to date. Start at {folder / next(iter(pages))}.")
+    return 0

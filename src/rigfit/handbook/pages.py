@@ -1,0 +1,106 @@
+"""Fills the templates. Whatever a template prints is masked and escaped, unless a filter here has already done so."""
+
+import json
+import posixpath
+import re
+import shlex
+from collections.abc import Callable, Collection, Iterable, Iterator
+from datetime import UTC, datetime
+from functools import partial
+from itertools import count
+from typing import Any
+
+import jinja2
+from jinja2.runtime import Context
+
+from rigfit.config import MemoryRouter, mask
+from rigfit.engines import ENGINES
+from rigfit.handbook import markdown, tables
+from rigfit.handbook.markdown import Markdown
+from rigfit.handbook.survey import Installation
+from rigfit.handbook.topology import topology
+from rigfit.memory import format_size
+from rigfit.planning import formats, speculation, words
+
+_TOPICS = ("README", "reference", "engines", "deployment", "memory", "speculation", "quantization")
+_COMMAND_WIDTH = 96
+_USUAL_URL = "http://127.0.0.1:8080"
+
+_Key = tuple[str, str]
+"""A page's template, and the host or model that it is about."""
+
+
+def compose(installation: Installation, config_name: str, taken: Collection[str] = ()) -> dict[str, str]:
+    """The text of each page, by its path. No page gets a path that is `taken`."""
+    config = installation.config
+    hide = partial(mask, secrets=config.secrets)
+    subjects: dict[_Key, dict[str, Any]] = {(topic, ""): {} for topic in _TOPICS}
+    subjects |= {("host", server.name): {"server": server} for server in installation.servers}
+    subjects |= {("model", entry.id): {"entry": entry} for entry in config.models.values()}
+    paths = dict(_paths(subjects, hide, taken))
+    environment = _environment(hide, paths)
+    environment.globals |= {
+        "installation": installation,
+        "config": config,
+        "config_file": shlex.quote(config_name),
+        "url": next((host.url.rstrip("/") for host in config.hosts.values() if host.url), _USUAL_URL),
+        "shares_by_memory": isinstance(config.router, MemoryRouter),
+        "diagram": list(topology(installation, hide)),
+    }
+    return {
+        paths[key]: _tidy(environment.get_template(f"{key[0]}.md.j2").render(subject, here=paths[key]))
+        for key, subject in subjects.items()
+    }
+
+
+def _paths(keys: Iterable[_Key], hide: Callable[[str], str], taken: Collection[str]) -> Iterator[tuple[_Key, str]]:
+    used = set(taken)
+    for kind, name in keys:
+        stem = f"{kind}s/{markdown.file_stem(hide(name))}" if name else kind
+        choices = (f"{stem}{f'-{number}' * (number > 1)}.md" for number in count(1))
+        path = next(path for path in choices if path.lower() not in used)
+        used.add(path.lower())
+        yield (kind, name), path
+
+
+def _environment(hide: Callable[[str], str], paths: dict[_Key, str]) -> jinja2.Environment:
+    def escaped(value: object) -> Markdown:
+        return value if isinstance(value, Markdown) else markdown.prose(hide("" if value is None else str(value)))
+
+    @jinja2.pass_context
+    def link(context: Context, kind: str, name: str = "", title: str = "") -> Markdown:
+        target = posixpath.relpath(f"/{paths[kind, name]}", posixpath.dirname(f"/{context['here']}"))
+        return Markdown(f"[{markdown.plain(hide(title or name))}]({target})")
+
+    def row(*cells: object) -> Markdown:
+        return Markdown(f"| {' | '.join(markdown.cell(escaped(cell)) for cell in cells)} |")
+
+    def head(*titles: object) -> Markdown:
+        return Markdown(f"{row(*titles)}\n|{'---|' * len(titles)}")
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("rigfit.handbook"),
+        undefined=jinja2.StrictUndefined,
+        finalize=escaped,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"link": link, "row": row, "head": head, "engines": ENGINES}
+    environment.globals |= {"tables": tables, "words": words, "formats": formats, "speculation": speculation}
+    environment.filters |= {
+        "code": lambda text: markdown.code(hide(text or "")),
+        "block": lambda lines, language="sh": markdown.block(map(hide, lines), language),
+        "listed": lambda values, between=", ": Markdown(between.join(map(escaped, filter(None, values)))),
+        "size": lambda size_bytes: format_size(size_bytes) if size_bytes else "",
+        "figure": lambda value, places=0: f"{value:,.{places}f}" if value else "",
+        "day": lambda at: datetime.fromtimestamp(at, UTC).date().isoformat(),
+        "command": lambda launch: words.command_lines(launch, _COMMAND_WIDTH),
+        "quoted": shlex.quote,
+        "json": partial(json.dumps, ensure_ascii=False, default=str),
+    }
+    environment.tests["trait_of"] = lambda name, facts: getattr(facts, name)
+    return environment
+
+
+def _tidy(text: str) -> str:
+    return re.sub(r"\n{3,}", "\n\n", text).strip() + "\n"

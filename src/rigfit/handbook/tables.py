@@ -1,0 +1,82 @@
+"""The rows that pages work out from plans."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+from rigfit.engines import ENGINES
+from rigfit.handbook.survey import Serving
+from rigfit.hardware import Machine
+from rigfit.memory import RAM, Claim, PoolUse, format_size
+from rigfit.planning import Plan
+from rigfit.planning.formats import FORMAT_TABLE, Support, format_support
+from rigfit.planning.words import flag_groups
+
+_MOST_PAIRED = 12
+
+
+@dataclass(frozen=True, slots=True)
+class FlagUse:
+    flag: str
+    meaning: str
+    values: tuple[str, ...]
+
+
+def gpu_summary(machine: Machine) -> str:
+    kinds = Counter(f"{gpu.name} ({format_size(gpu.memory_bytes)})" for gpu in machine.gpus)
+    return ", ".join(f"{times} x {kind}" if times > 1 else kind for kind, times in kinds.items())
+
+
+def claimed(plan: Plan, machine: Machine) -> list[int]:
+    return [(plan.launch.claim or {}).get(pool.name, 0) for pool in machine.pools]
+
+
+def flags_in_use(kind: str, servings: Iterable[Serving]) -> list[FlagUse]:
+    """Only those that the guide explains: a wrapper's flags look like the engine's."""
+    engine = ENGINES[kind]
+    usual = {spelling: flag for flag in engine.guide.flags for spelling in engine.spellings(flag)}
+    values: dict[str, dict[str, None]] = {}
+    for first, *rest in (group for serving in servings for group in flag_groups(serving.plan.launch.argv)):
+        written, _, attached = first.partition("=")
+        if flag := usual.get(written.replace("_", "-")):
+            values.setdefault(flag, {})[attached or shlex.join(rest[:1])] = None
+    return [FlagUse(flag, engine.guide.flags[flag], tuple(filter(None, values[flag]))) for flag in sorted(values)]
+
+
+def companions(servings: Sequence[Serving], machine: Machine) -> list[tuple[Serving, Serving]] | None:
+    """The pairs whose claims fit together. None when there is no pair to judge, or too many to list."""
+    sized = [serving for serving in servings if serving.plan.launch.claim and not serving.plan.fails]
+    if not 1 < len(sized) <= _MOST_PAIRED:
+        return None
+
+    def fit(one: Claim, other: Claim) -> bool:
+        return all(one.get(pool, 0) + other.get(pool, 0) <= size for pool, size in machine.capacities.items())
+
+    return [
+        (one, other)
+        for one, other in combinations(sized, 2)
+        if any(fit(mine, theirs) for mine in _claims(one.plan) for theirs in _claims(other.plan))
+    ]
+
+
+def _claims(plan: Plan) -> Iterator[Claim]:
+    return (launch.claim for launch in (plan.launch, *plan.alternatives) if launch.claim)
+
+
+def format_rows(machines: Sequence[Machine]) -> tuple[list[str], dict[tuple[str, str], list[Support]]]:
+    """The kinds of device, and how each runs each engine's formats."""
+    devices = {gpu.name: [gpu] for machine in machines for gpu in machine.gpus}
+    devices["CPU"] = []
+    return list(devices), {row: [format_support(*row, gpus) for gpus in devices.values()] for row in FORMAT_TABLE}
+
+
+def in_ram(plan: Plan) -> PoolUse:
+    return next((pool for pool in (plan.fit.pools if plan.fit else ()) if pool.name == RAM), PoolUse(RAM, 0))
+
+
+def obstacle(plan: Plan) -> str | None:
+    """Why an alternative cannot be had."""
+    reasons = [found for found in plan.findings if found.severity == "error"] or plan.findings
+    return reasons[0].message if reasons and (plan.fails or plan.fit is None) else None
