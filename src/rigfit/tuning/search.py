@@ -6,6 +6,7 @@ Knob. At the end, fresh launches of the winner and of the baseline alternate, an
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import fmean
 from typing import Literal
 
@@ -68,12 +69,16 @@ class Search:
 
     def steps(self) -> Steps:
         best: Changes = ()
+        path = [best]
         yield from self._launch(best)
         for knob in self._knobs if self.verdict.is_sound(best) else ():
             tried = yield from self._try(knob, best)
             if tried:
                 yield from self._launch(best)
                 best = yield from self._challenge(best, tried)
+                path.append(best)
+        for before, after in pairwise(dict.fromkeys(path)):
+            best = yield from self._reconsider(best, before, after)
         if best:
             yield from self._confirm(best)
 
@@ -117,6 +122,19 @@ class Search:
         # Its first launch is why it was chosen, so that one does not count.
         new, old = verdict.scores(leader)[1:], verdict.scores(best)[-_RECENT:]
         return leader if verdict.is_sound(leader) and noise.is_promising(new, old, verdict.spread, 2) else best
+
+    def _reconsider(self, best: Changes, before: Changes, after: Changes) -> Generator[Ask, Measurement, Changes]:
+        """An early step was taken when little was known of the noise. If it now looks like luck, try without it."""
+        verdict = self.verdict
+        lighter = tuple(change for change in best if change in before or change not in after)
+        earned = noise.is_promising(verdict.scores(after)[1:], verdict.scores(before), verdict.spread, 2)
+        if earned or not lighter or not self._affords(1 + 2 * _FEWEST_PAIRS) or self._obstacle(lighter, best):
+            return best
+        yield from self._launch(lighter, planned=False)
+        is_worse = not verdict.is_sound(lighter) or noise.is_promising(
+            verdict.scores(best), verdict.scores(lighter), verdict.spread, 2
+        )
+        return best if is_worse else lighter
 
     def _confirm(self, best: Changes) -> Steps:
         verdict = self.verdict
