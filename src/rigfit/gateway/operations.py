@@ -1,4 +1,4 @@
-"""Loading and unloading a model, on whichever hosts that concerns."""
+"""Loading, unloading and asking, on whichever hosts that concerns."""
 
 from typing import Any
 from urllib.parse import quote
@@ -37,6 +37,19 @@ async def unload(gateway: Gateway, model: str | None, *, everywhere: bool) -> di
     await gateway.supervisor.unload(model)
     answers: dict[str, Any] = await call_hosts(fleet, hosts, "POST", path)
     return {host: answer.message for host, answer in answers.items() if isinstance(answer, Failure)}
+
+
+async def gather(gateway: Gateway, field: str, own: Any, path: str) -> list[dict[str, Any]]:
+    """Each host with its state, and under `field` its answer to `path`."""
+    fleet, hosts = gateway.fleet, []
+    answers = await call_hosts(fleet, fleet.roster.links, "GET", path) | {fleet.me: own}
+    for name, view in fleet.roster.views.items():
+        answer = answers.get(name)
+        error = (view.error or answer.message) if isinstance(answer, Failure) else None
+        state = "down" if error else "draining" if view.state == "draining" else "up"
+        about = {"name": name, "url": gateway.config.hosts[name].url, "state": state, "error": error}
+        hosts.append(about | {field: None if error else answer})
+    return hosts
 
 
 async def _load_here(choice: Choice, keep_alive: float | None) -> None:

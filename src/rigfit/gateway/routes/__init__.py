@@ -1,5 +1,6 @@
 """Every route, in one table. Each module lists its own as ROUTES; `docs/api.md` describes them."""
 
+from rigfit.gateway import dashboard
 from rigfit.gateway.ollama import routes as ollama
 from rigfit.gateway.routes import (
     catalog,
@@ -30,4 +31,5 @@ ROUTES = (
     *machine.ROUTES,
     *metrics.ROUTES,
     *ollama.ROUTES,
+    *dashboard.ROUTES,
 )

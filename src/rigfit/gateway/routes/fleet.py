@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from aiohttp import web
@@ -15,7 +15,7 @@ from rigfit.gateway.call import Call
 from rigfit.gateway.failures import Failure, json_response
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.hosts.hop import DECLINED_HEADER, HOP_HEADER, RELAY_PATH, Full, Hop
-from rigfit.gateway.hosts.remote import call_hosts
+from rigfit.gateway.operations import gather
 from rigfit.gateway.reply import JSON_LINES, ClientReply
 from rigfit.gateway.routes.passthrough import pass_socket, ready_address
 from rigfit.gateway.routing import ANY, Route
@@ -28,20 +28,9 @@ class _DrainAsked(msgspec.Struct, forbid_unknown_fields=True):
     seconds: Annotated[float, msgspec.Meta(gt=0, le=Drain.MAX_SECONDS)] = 600
 
 
-async def _gather(gateway: Gateway, field: str, own: Any, path: str) -> web.Response:
-    fleet, hosts = gateway.fleet, []
-    answers = await call_hosts(fleet, fleet.roster.links, "GET", path) | {fleet.me: own}
-    for name, view in fleet.roster.views.items():
-        answer = answers.get(name)
-        error = (view.error or answer.message) if isinstance(answer, Failure) else None
-        state = "down" if error else "draining" if view.state == "draining" else "up"
-        about = {"name": name, "url": gateway.config.hosts[name].url, "state": state, "error": error}
-        hosts.append(about | {field: None if error else answer})
-    return json_response({"host": gateway.host, "hosts": hosts})
-
-
 async def _fleet(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
-    return await _gather(gateway, "status", gateway.status(), "/api/status")
+    hosts = await gather(gateway, "status", gateway.status(), "/api/status")
+    return json_response({"host": gateway.host, "hosts": hosts})
 
 
 async def _machine(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
@@ -49,7 +38,8 @@ async def _machine(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Re
 
 
 async def _machines(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
-    return await _gather(gateway, "hardware", as_description(await gateway.supervisor.machine()), "/api/machine")
+    hosts = await gather(gateway, "hardware", as_description(await gateway.supervisor.machine()), "/api/machine")
+    return json_response({"host": gateway.host, "hosts": hosts})
 
 
 async def _drain(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:

@@ -1,0 +1,74 @@
+"""The page and its files. Every address in them is relative, so they work under any path prefix."""
+
+import zlib
+from functools import cache
+from pathlib import Path
+
+from aiohttp import web
+
+from rigfit.gateway.access import Access
+from rigfit.gateway.failures import Failure
+from rigfit.gateway.gateway import Gateway
+
+_STATIC = Path(__file__).with_name("static")
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_VIEWS = {"models": "models", "activity": "activity", "logs": "models", "playground": "chat", "chat": "chat"}
+"""Where bookmarks of llama-swap's pages lead."""
+
+_POLICY = (
+    *("default-src 'none'", "script-src 'self'", "style-src 'self'", "img-src 'self'", "connect-src 'self'"),
+    *("base-uri 'none'", "form-action 'none'", "frame-ancestors 'none'"),
+    *("require-trusted-types-for 'script'", "trusted-types 'none'"),  # so no string can ever become markup
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+async def enter(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    return _redirect("ui/")
+
+
+async def page(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    """The browser asks for the key and keeps it, out of reach of scripts: engines' own pages share this origin."""
+    try:
+        gateway.gatekeeper.admit(request, Access.OPERATE)
+    except Failure as failure:
+        if failure.status != 401:
+            raise
+        challenge = {"WWW-Authenticate": failure.as_response("").headers["WWW-Authenticate"]}
+        body = _files()["locked.html"]
+        return web.Response(status=401, body=body, content_type="text/html", headers=_HEADERS | challenge)
+    return _send("index.html", request)
+
+
+async def file(gateway: Gateway, request: web.BaseRequest, name: str) -> web.Response:
+    if name in _VIEWS:
+        return _redirect(f"./#/{_VIEWS[name]}")
+    if name not in _files() or name.endswith(".html"):
+        raise Failure(404, "the dashboard has no such page. It starts at /ui/")
+    return _send(name, request)
+
+
+@cache
+def _files() -> dict[str, bytes]:
+    """Read once, so that no request's path reaches the file system and an upgrade on disk cannot mix two versions."""
+    paths = (path for path in _STATIC.rglob("*") if path.suffix in _TYPES)
+    return {path.relative_to(_STATIC).as_posix(): path.read_bytes() for path in paths}
+
+
+def _send(name: str, request: web.BaseRequest) -> web.Response:
+    body = _files()[name]
+    tag = f'"{zlib.crc32(body):x}-{len(body):x}"'
+    headers = _HEADERS | {"ETag": tag}
+    if tag in request.headers.get("If-None-Match", ""):
+        return web.Response(status=304, headers=headers)
+    return web.Response(body=body, content_type=_TYPES[Path(name).suffix], charset="utf-8", headers=headers)
+
+
+def _redirect(relative: str) -> web.Response:
+    return web.Response(status=302, headers={"Location": relative})

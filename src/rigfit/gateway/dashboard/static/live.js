@@ -1,0 +1,57 @@
+// What the gateway says of itself and its fleet, kept current.
+
+import { call, events, keepFollowing } from "./api.js";
+
+const SILENCE_MS = 8000;
+const STATES = ["ready", "starting", "stopping", "sleeping", "stopped"];
+
+export const live = { catalog: null, status: null, lost: null };
+
+export function connect(redraw) {
+  async function follow(signal) {
+    const silence = new AbortController();
+    let watchdog = setTimeout(() => silence.abort(), SILENCE_MS);
+    try {
+      const response = await call("ui/api/live", { signal: AbortSignal.any([signal, silence.signal]) });
+      for await (const { kind, data } of events(response)) {
+        clearTimeout(watchdog);
+        watchdog = setTimeout(() => silence.abort(), SILENCE_MS);
+        Object.assign(live, { [kind]: JSON.parse(data), lost: null });
+        redraw();
+      }
+    } finally {
+      clearTimeout(watchdog);
+    }
+  }
+  keepFollowing(follow, (error) => {
+    if (error?.status === 401) live.lost = "The key is no longer accepted. Reload the page to sign in.";
+    else live.lost = error?.status ? error.message : "The gateway cannot be reached. Trying again.";
+    redraw();
+  });
+}
+
+export const isFleet = () => live.status.hosts.length > 1;
+
+export const entryOf = (id) => live.catalog.models.find((model) => model.id === id);
+
+/** Each model's status on each host that is up and has it, with `host` added, the liveliest first. */
+export function placements() {
+  const byModel = new Map();
+  for (const host of live.status.hosts) {
+    for (const status of host.status?.models ?? []) {
+      byModel.set(status.model, [...(byModel.get(status.model) ?? []), { ...status, host: host.name }]);
+    }
+  }
+  const rank = (place) => 2 * STATES.indexOf(place.state) + (place.fit?.verdict === "no");
+  for (const places of byModel.values()) places.sort((one, other) => rank(one) - rank(other));
+  return byModel;
+}
+
+/** A class name. A model keeps its colour in every view. */
+export function colourOf(id) {
+  const index = live.catalog.models.findIndex((model) => model.id === id);
+  return index < 0 ? "others" : `colour${index % 8}`;
+}
+
+/** For the `host` query, which this gateway's own name does not need. */
+export const remote = (host) => (host === live.catalog.host ? null : host);

@@ -1,0 +1,86 @@
+// Small pieces that several views show.
+
+import { h } from "./dom.js";
+import { colourOf } from "./live.js";
+
+const TONES = {
+  ...{ ready: "good", up: "good", fits: "good", sleeping: "info", note: "info" },
+  ...{ starting: "warn", stopping: "warn", draining: "warn", paused: "warn", tight: "warn", warning: "warn" },
+  ...{ down: "bad", no: "bad", failed: "bad", error: "bad" },
+};
+const WORDS = { no: "does not fit", starting: "loading" };
+
+export const badge = (word) => h("span.badge", { class: TONES[word] }, WORDS[word] ?? word);
+
+export const card = (title, extra, ...body) =>
+  h("section.card", { key: title }, h("header", h("h2", title), extra && h("div.row", extra)), body);
+
+export const empty = (title, ...advice) => h("div.empty", h("h3", title), h("p", advice));
+
+export const problem = (message) => message && h("p.problem", { role: "alert" }, prose(message));
+
+export const waiting = (text) => h("p.waiting", { role: "status" }, text);
+
+/** Messages put flags and keys between backticks. */
+export const prose = (text) => text.split(/`([^`\n]+)`/).map((part, index) => (index % 2 ? h("code", part) : part));
+
+export const route = (view, query = {}) => {
+  const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
+  return `#/${view}${given.size ? `?${given}` : ""}`;
+};
+
+export const modelLink = (id, host) =>
+  h("a.model", { href: route("models", { id, host }) }, h("i.dot", { class: colourOf(id) }), id);
+
+export const field = (label, control) => h("label.field", h("span", label), control);
+
+/** `options` are values, or pairs of a value and its label. */
+export function select(label, value, options, onPick) {
+  const pairs = options.map((option) => (Array.isArray(option) ? option : [option, option]));
+  return h(
+    "select",
+    { "aria-label": label, key: label, value, onchange: (event) => onPick(event.target.value) },
+    pairs.map(([own, text]) => h("option", { value: own }, text)),
+  );
+}
+
+/** A heading that starts with "#" is of a column of numbers. On a phone, a `stacked` table's rows become cards. */
+export function table(headings, rows, style = "") {
+  const isNumber = (index) => headings[index].startsWith("#");
+  const label = (index) => headings[index].replace(/^#/, "");
+  const cell = (content, index) => h("td", { class: isNumber(index) && "number", "data-label": label(index) }, content);
+  return h(
+    "div.scroller",
+    h(
+      "table",
+      { class: style },
+      h("thead", h("tr", headings.map((_, index) => h("th", { class: isNumber(index) && "number" }, label(index))))),
+      h("tbody", rows.map(({ key, cells }) => h("tr", { key }, cells.map(cell)))),
+    ),
+  );
+}
+
+export const facts = (pairs) =>
+  h("dl.facts", pairs.filter(([, value]) => value).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+
+export const findings = (found) =>
+  h(
+    "ul.findings",
+    found.map(({ severity, code, message, line, model }) =>
+      h("li", badge(severity), h("div", h("b", code), !model && line && ` line ${line}`, h("p", prose(message)))),
+    ),
+  );
+
+export function copyButton(text) {
+  async function copy({ currentTarget: button }) {
+    const copied = await navigator.clipboard?.writeText(text).then(() => true, () => false);
+    if (!copied) {
+      // A page that is served over plain HTTP has no clipboard API.
+      getSelection().selectAllChildren(button.closest("section").querySelector("pre"));
+      document.execCommand("copy");
+    }
+    button.dataset.done = "";
+    setTimeout(() => delete button.dataset.done, 1200);
+  }
+  return h("button.copy", { type: "button", onclick: copy }, "Copy");
+}

@@ -1,0 +1,99 @@
+// One model on one host: its fit beside what was measured, its command, and its log.
+
+import { loadButton } from "../actions.js";
+import { latest } from "../api.js";
+import { h } from "../dom.js";
+import { duration, known, moment, size } from "../format.js";
+import { entryOf, live, placements, remote } from "../live.js";
+import { followLog } from "../log.js";
+import { commandCard, findingsCard, fitBars, planFacts, verdict } from "../memory.js";
+import { badge, card, empty, problem, route, select, table, waiting } from "../parts.js";
+import { activityOf, progressBar, stateOf } from "./doing.js";
+
+const PARTS = ["weights", "cache", "overhead"];
+
+export function openModel({ id, host: wanted }, redraw) {
+  const details = latest(redraw);
+  let [host, log, seen] = [wanted, null, null];
+
+  function follow(place) {
+    host = place.host;
+    log ??= followLog(id, host, redraw);
+    const now = JSON.stringify([place.state, place.fit, place.measured, place.load_seconds, entryOf(id)]);
+    if (now !== seen) details.ask(`ui/api/models/${encodeURIComponent(id)}`, { query: { host: remote(host) } });
+    seen = now;
+  }
+
+  function draw() {
+    const [entry, places] = [entryOf(id), placements().get(id) ?? []];
+    const place = host ? places.find((each) => each.host === host) : places[0];
+    if (!entry || !place) return absent(id, entry);
+    follow(place);
+    const plan = details.value?.plan;
+    return [
+      title(entry, place, places),
+      h("div.doing", entry.description && h("p", entry.description), activityOf(place), progressBar(place)),
+      place.state === "stopped" && problem(place.last_error),
+      problem(details.error),
+      plan ? [fitCard(entry, place, details.value), findingsCard(plan), commandCard(plan)] : waiting("Reading the plan"),
+      log.draw("Log", "The engine's output appears here once it starts."),
+    ];
+  }
+  return { draw, close: () => [details, log].forEach((each) => each?.close()) };
+}
+
+function absent(id, entry) {
+  const back = h("a", { href: route("models") }, "See all models");
+  return h("div.card", entry ? empty(`No host that is up has ${id} here`, back) : empty(`The config has no model ${id}`, back));
+}
+
+function title(entry, place, places) {
+  const hosts = places.map((each) => each.host).sort();
+  return h(
+    "header.title",
+    h("div.row", h("h1", entry.id), badge(stateOf(place))),
+    h(
+      "div.row",
+      hosts.length > 1 && select("Host", place.host, hosts, (host) => (location.hash = route("models", { id: entry.id, host }))),
+      entry.plannable && h("a.button", { href: route("planner", { model: entry.id, host: remote(place.host) }) }, "Plan"),
+      entry.chats && h("a.button", { href: route("chat", { model: entry.id }) }, "Chat"),
+      loadButton(place),
+    ),
+  );
+}
+
+function fitCard(entry, place, { plan, proxy, observation }) {
+  const pools = live.status.hosts.find((host) => host.name === place.host).status.pools;
+  const devices = Object.fromEntries(pools.map((pool) => [pool.name, pool.device]));
+  return card(
+    "Fit",
+    verdict(plan.fit),
+    plan.fit && fitBars(plan.fit, devices),
+    planFacts(
+      plan,
+      ["Host", place.host],
+      ["Also called", entry.aliases.join(", ")],
+      ["Served by", proxy],
+      ["Last start", place.load_seconds && duration(place.load_seconds)],
+    ),
+    observation ? comparison(observation) : !proxy && h("p.muted", "Its real use of memory is measured at its first launch."),
+  );
+}
+
+function comparison({ at, measured, predicted }) {
+  const total = (pool) => PARTS.reduce((sum, part) => sum + (pool?.[`${part}_bytes`] ?? 0), 0);
+  const row = (name, part, guess, real) => {
+    const gap = guess > 0 && real > 0 ? Math.round((1000 * (real - guess)) / guess) / 10 : null;
+    const difference = gap == null ? "–" : `${gap > 0 ? "+" : ""}${gap}%`;
+    return { key: `${name} ${part}`, cells: [`${name}, ${part}`, known(guess, size), known(real, size), difference] };
+  };
+  const rows = measured.flatMap((real) => {
+    const guess = predicted.find((pool) => pool.name === real.name);
+    const parts = guess ? PARTS.map((part) => row(real.name, part, guess[`${part}_bytes`], real[`${part}_bytes`])) : [];
+    return [...parts, row(real.name, "in all", total(guess), total(real))];
+  });
+  return [
+    h("h3", "Predicted beside measured ", h("span.muted", moment(new Date(1000 * at)))),
+    table(["Pool", "#Predicted", "#Measured", "#Gap"], rows),
+  ];
+}

@@ -1,0 +1,71 @@
+// Every host: who holds each pool, what is loading, and who waits.
+
+import { act, loadButton, resumeButton } from "../actions.js";
+import { h } from "../dom.js";
+import { duration, plural, size } from "../format.js";
+import { colourOf, live } from "../live.js";
+import { followLog } from "../log.js";
+import { poolBar } from "../memory.js";
+import { badge, card, empty, findings, modelLink, problem, route, table, waiting } from "../parts.js";
+import { activityOf, progressBar } from "./doing.js";
+
+export function openOverview(_, redraw) {
+  const log = followLog("proxy", null, redraw);
+  const draw = () => [
+    h("h1.unseen", "Overview"),
+    h("div.hosts", live.status.hosts.map(hostCard)),
+    live.status.open > 0 && requestsCard(live.status),
+    live.catalog.findings.length > 0 && card("The config", null, findings(live.catalog.findings)),
+    log.draw("Gateway log", "Nothing has been logged."),
+  ];
+  return { draw, close: log.close };
+}
+
+function hostCard({ name, url, state, error, status }) {
+  const extra = [url && h("span.muted", url), badge(status?.paused ? "paused" : state)];
+  if (!status) return card(name, extra, problem(error));
+  const busy = status.models.filter((model) => model.state !== "stopped" || model.waiting || model.progress);
+  return card(
+    name ?? "This machine",
+    [extra, status.paused && resumeButton(name)],
+    status.pools.length ? status.pools.map(pool) : waiting("Looking at the hardware"),
+    busy.length ? h("ul.running", busy.map((model) => running({ ...model, host: name }))) : idle(status),
+  );
+}
+
+function pool({ name, device, total_bytes, held_bytes, others, holders }) {
+  const programs = [...new Set(others.map((other) => other.name))].slice(0, 3).join(", ");
+  return poolBar(name, device, total_bytes, [
+    { label: programs ? `other programs (${programs})` : "other programs", bytes: held_bytes, style: "others" },
+    ...holders.map(({ model, state, bytes }) => ({ label: model, bytes, style: `${colourOf(model)} ${state}` })),
+  ]);
+}
+
+function running(place) {
+  return h(
+    "li",
+    { key: place.model },
+    h("div.row", place.guest ? h("b", place.model) : modelLink(place.model, place.host), badge(place.state)),
+    h("div.doing", activityOf(place), progressBar(place)),
+    !place.guest && loadButton(place),
+  );
+}
+
+function idle(status) {
+  if (!live.catalog.models.length) {
+    return empty("The config has no models", h("code", "rigfit init"), " writes one from the models on this disk.");
+  }
+  if (!status.models.length) return empty("No models of its own", "It passes every request on.");
+  const load = h("a", { href: route("models") }, "load one now");
+  return empty("Nothing is loaded", "A model starts with its first request, or you can ", load, ".");
+}
+
+function requestsCard({ open, requests }) {
+  const cancel = (id) => h("button", { onclick: () => act(`api/inflight/${id}/cancel`) }, "Cancel");
+  const rows = requests.map(({ id, model, path, client, seconds, reply_bytes }) => ({
+    key: id,
+    cells: [modelLink(model), path, client, duration(seconds), size(reply_bytes), cancel(id)],
+  }));
+  const more = open > requests.length && h("span.muted", `the oldest ${requests.length} of ${plural(open, "request")}`);
+  return card("Open requests", more, table(["Model", "Route", "Client", "#For", "#Sent", "#"], rows, "stacked"));
+}

@@ -1,0 +1,46 @@
+"""Real Chromium, which notes every error in its console and every request to another host."""
+
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from playwright.async_api import Browser, async_playwright, expect
+
+from tests.support.gateway import PATIENCE_SECONDS
+from tests.support.outside import program
+
+DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 800}
+_QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+expect.set_options(timeout=1000 * PATIENCE_SECONDS)
+
+
+@dataclass
+class Visitor:
+    browser: Browser
+    complaints: list = field(default_factory=list)
+
+    async def open(self, url, viewport=DESKTOP, **options):
+        page = await (await self.browser.new_context(viewport=viewport, **options)).new_page()
+        own = urlsplit(url).netloc
+        page.on("console", lambda said: said.type in ("error", "warning") and self.complaints.append(said.text))
+        page.on("pageerror", lambda error: self.complaints.append(error.stack or str(error)))
+        page.on("request", lambda sent: urlsplit(sent.url).netloc != own and self.complaints.append(sent.url))
+        await page.goto(url)
+        return page
+
+    def excuse(self, text):
+        """The browser itself reports each refused or broken request."""
+        assert any(text in complaint for complaint in self.complaints), self.complaints
+        self.complaints[:] = [complaint for complaint in self.complaints if text not in complaint]
+
+
+@asynccontextmanager
+async def visitor(*flags):
+    executable = program("chromium")
+    async with async_playwright() as driver:
+        browser = await driver.chromium.launch(executable_path=executable, args=[*_QUIET, *flags])
+        try:
+            yield Visitor(browser)
+        finally:
+            await browser.close()
