@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 
 from rigfit.handbook.markdown import mermaid_label
 from rigfit.handbook.survey import Installation, Server, Serving
@@ -23,15 +22,14 @@ def topology(installation: Installation, mask: Callable[[str], str]) -> Iterator
         yield from (f"        {line}" for line in _host(name, server, installation.on(server), label))
         yield "    end"
         yield f"    clients --> {name}"
-    for one, other in pairwise(names):
-        yield f"    {one}box <-. forward .-> {other}box"
     for number, peer in enumerate(installation.config.peers):
         yield f"    {names[0]} -.-> peer{number}[/{label(f'peer {peer}')}/]"
 
 
 def _host(name: str, server: Server, servings: list[Serving], label: Callable[..., str]) -> Iterator[str]:
     machine = server.machine
-    yield f"{name}[{label('rigfit', server.settings.url if server.settings else '')}]"
+    address = server.settings.url.rpartition("://")[2] if server.settings else ""  # Mermaid 11 refuses a link in a label
+    yield f"{name}[{label('rigfit', address)}]"
     kinds = {pool.name: (machine.device_of(pool.name), format_size(pool.total_bytes)) for pool in machine.pools}
     counts = Counter(kinds.values())
     nodes = {kind: f"{name}p{number}" for number, kind in enumerate(counts)}

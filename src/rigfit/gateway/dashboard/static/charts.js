@@ -22,7 +22,10 @@ function columnsOf({ start, step, count, buckets }, field) {
 function frame(title, traffic, columns, top, marks) {
   const style = traffic.step > 3600 ? { weekday: "short", hour: "numeric" } : { timeStyle: "short" };
   const time = (index) => new Date(1000 * (traffic.start + index * traffic.step)).toLocaleString([], style);
-  const hint = (column, index) => [time(index), ...column.map(({ model, value }) => `${model}: ${rate(value).replace(/\.0$/, "")}`)];
+  const hint = (column, index) => [
+    time(index),
+    ...column.map(({ model, value }) => `${model}: ${rate(value).replace(/\.0$/, "")}`),
+  ];
   return h(
     "figure.chart",
     h("figcaption", title),

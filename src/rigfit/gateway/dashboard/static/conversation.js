@@ -23,7 +23,8 @@ export async function send(redraw) {
     if (!reply.content && !reply.reasoning) reply.error = "The model sent no text.";
   } catch (error) {
     if (reply.stopper.signal.aborted) reply.ending = "stopped";
-    else reply.error = error instanceof TypeError ? "The reply was cut off. The model's log may say why." : error.message;
+    else
+      reply.error = error instanceof TypeError ? "The reply was cut off. The model's log may say why." : error.message;
   }
   redraw((conversation.reply = null));
 }
@@ -52,5 +53,5 @@ export function partsOf({ content, reasoning }) {
 
 /** Until the engine has counted its tokens, each piece of the stream is taken for one. */
 export function speedOf({ tokens, pieces, firstAt, lastAt, engineSpeed }) {
-  return engineSpeed ?? (lastAt > firstAt ? (1000 * ((tokens ?? pieces) - 1)) / (lastAt - firstAt) : 0);
+  return engineSpeed ?? (lastAt - firstAt > 100 ? (1000 * ((tokens ?? pieces) - 1)) / (lastAt - firstAt) : 0);
 }

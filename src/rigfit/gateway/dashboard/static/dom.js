@@ -22,9 +22,15 @@ export function render(parent, children) {
   const spare = new Map();
   for (const node of parent.childNodes) {
     const kind = kindOf(described.get(node) ?? "");
-    spare.set(kind, spare.get(kind) ?? []).get(kind).push(node);
+    spare
+      .set(kind, spare.get(kind) ?? [])
+      .get(kind)
+      .push(node);
   }
-  const wanted = flatten([children]).map((child) => [spare.get(kindOf(child))?.shift() ?? create(child, parent), child]);
+  const wanted = flatten([children]).map((child) => [
+    spare.get(kindOf(child))?.shift() ?? create(child, parent),
+    child,
+  ]);
   for (const node of [...spare.values()].flat()) node.remove();
   let next = parent.firstChild;
   for (const [node, child] of wanted) {

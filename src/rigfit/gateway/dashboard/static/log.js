@@ -29,7 +29,11 @@ export function followLog(name, host, redraw) {
       title,
       h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter the log", value: filter, oninput }),
       problem(error),
-      h("pre.log", { tabindex: 0, "aria-label": title, ...followsEnd }, shown || (text ? "No line matches." : whenEmpty)),
+      h(
+        "pre.log",
+        { tabindex: 0, "aria-label": title, ...followsEnd },
+        shown || (text ? "No line matches." : whenEmpty),
+      ),
     );
   }
   return { draw, close };

@@ -29,7 +29,9 @@ export function poolBar(name, device, totalBytes, segments) {
     ),
     h(
       "ul.legend",
-      shown.map(({ label, bytes, style }) => h("li", h("i.dot", { class: style }), label, h("span.muted", size(bytes)))),
+      shown.map(({ label, bytes, style }) =>
+        h("li", h("i.dot", { class: style }), label, h("span.muted", size(bytes))),
+      ),
       excess < 0 && h("li", h("i.dot.free"), "free", h("span.muted", size(-excess))),
     ),
   );
@@ -63,7 +65,12 @@ export function commandCard(plan) {
       isMiss ? "The nearest miss" : "Command",
       copyButton(plan.command),
       h("pre.command", { tabindex: 0 }, plan.command),
-      !isMiss && plan.reasons.length > 0 && h("ul.reasons", plan.reasons.map((reason) => h("li", prose(reason)))),
+      !isMiss &&
+        plan.reasons.length > 0 &&
+        h(
+          "ul.reasons",
+          plan.reasons.map((reason) => h("li", prose(reason))),
+        ),
     )
   );
 }

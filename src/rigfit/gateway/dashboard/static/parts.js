@@ -54,14 +54,26 @@ export function table(headings, rows, style = "") {
     h(
       "table",
       { class: style },
-      h("thead", h("tr", headings.map((_, index) => h("th", { class: isNumber(index) && "number" }, label(index))))),
-      h("tbody", rows.map(({ key, cells }) => h("tr", { key }, cells.map(cell)))),
+      h(
+        "thead",
+        h(
+          "tr",
+          headings.map((_, index) => h("th", { class: isNumber(index) && "number" }, label(index))),
+        ),
+      ),
+      h(
+        "tbody",
+        rows.map(({ key, cells }) => h("tr", { key }, cells.map(cell))),
+      ),
     ),
   );
 }
 
 export const facts = (pairs) =>
-  h("dl.facts", pairs.filter(([, value]) => value).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  h(
+    "dl.facts",
+    pairs.filter(([, value]) => value).map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 
 export const findings = (found) =>
   h(
@@ -73,7 +85,10 @@ export const findings = (found) =>
 
 export function copyButton(text) {
   async function copy({ currentTarget: button }) {
-    const copied = await navigator.clipboard?.writeText(text).then(() => true, () => false);
+    const copied = await navigator.clipboard?.writeText(text).then(
+      () => true,
+      () => false,
+    );
     if (!copied) {
       // A page that is served over plain HTTP has no clipboard API.
       getSelection().selectAllChildren(button.closest("section").querySelector("pre"));

@@ -8,7 +8,12 @@ import { isFleet, live, remote } from "../live.js";
 import { card, empty, modelLink, problem, select, table, waiting } from "../parts.js";
 import { captureDialog } from "./capture.js";
 
-const SPANS = [["15m", "15 minutes"], ["1h", "1 hour"], ["24h", "24 hours"], ["7d", "7 days"]];
+const SPANS = [
+  ["15m", "15 minutes"],
+  ["1h", "1 hour"],
+  ["24h", "24 hours"],
+  ["7d", "7 days"],
+];
 const [SOONEST_SECONDS, LATEST_SECONDS] = [1, 10];
 
 export function openActivity(query, redraw) {
@@ -34,9 +39,15 @@ export function openActivity(query, redraw) {
   function draw() {
     const patience = live.status.finished === asked.finished ? LATEST_SECONDS : SOONEST_SECONDS;
     if (live.status.now - asked.now >= patience && !requests.busy && !traffic.busy) refresh();
-    const pick = (name, label, options) => select(label, choice[name], options, (own) => refresh({ [name]: own, page: 1 }));
+    const pick = (name, label, options) =>
+      select(label, choice[name], options, (own) => refresh({ [name]: own, page: 1 }));
     const filters = [
-      isFleet() && pick("host", "Host", live.status.hosts.map((host) => host.name)),
+      isFleet() &&
+        pick(
+          "host",
+          "Host",
+          live.status.hosts.map((host) => host.name),
+        ),
       pick("model", "Model", [["", "All models"], ...live.catalog.models.map((model) => model.id)]),
       pick("span", "Period", SPANS),
     ];
@@ -44,8 +55,11 @@ export function openActivity(query, redraw) {
       h("header.title", h("h1", "Activity"), h("div.row", filters)),
       problem(requests.error ?? traffic.error),
       traffic.value && trafficCard(traffic.value),
-      requests.value ? requestsCard(requests.value, inspect, (page) => refresh({ page })) : waiting("Reading the history"),
-      benches.value && benchesCard(benches.value.benches.filter(({ model }) => !choice.model || model === choice.model)),
+      requests.value
+        ? requestsCard(requests.value, inspect, (page) => refresh({ page }))
+        : waiting("Reading the history"),
+      benches.value &&
+        benchesCard(benches.value.benches.filter(({ model }) => !choice.model || model === choice.model)),
       opened && captureDialog(opened, capture, () => inspect(null)),
     ];
   }
@@ -55,33 +69,59 @@ export function openActivity(query, redraw) {
 }
 
 function trafficCard(traffic) {
-  if (!traffic.buckets.length) return h("div.card", empty("No requests in this period", "Charts appear with the first one."));
+  if (!traffic.buckets.length)
+    return h("div.card", empty("No requests in this period", "Charts appear with the first one."));
   const total = (field) => traffic.buckets.reduce((sum, bucket) => sum + bucket[field], 0);
   const tile = (field, label) => h("div", h("b", compact(total(field))), h("span.muted", label));
   const models = [...new Set(traffic.buckets.map((bucket) => bucket.model))];
   return h(
     "div.card",
-    h("div.tiles", tile("requests", "requests"), tile("errors", "failed"), tile("input_tokens", "tokens read"), tile("output_tokens", "tokens written")),
+    h(
+      "div.tiles",
+      tile("requests", "requests"),
+      tile("errors", "failed"),
+      tile("input_tokens", "tokens read"),
+      tile("output_tokens", "tokens written"),
+    ),
     h(
       "div.charts",
       stackedChart("Requests", traffic, "requests"),
       stackedChart("Tokens written", traffic, "output_tokens"),
       dotChart("Decode speed, tokens/s", traffic, "tokens_per_second"),
     ),
-    h("ul.legend", models.map((model) => h("li", modelLink(model)))),
+    h(
+      "ul.legend",
+      models.map((model) => h("li", modelLink(model))),
+    ),
   );
 }
 
 function requestsCard({ data, page, total, total_pages }, inspect, turn) {
   if (!total) return card("Requests", null, empty("None yet", "Each request to a model gets a row here."));
-  const headings = ["Model", "Time", "Route", "Status", "#In", "#Cached", "#Out", "#Prompt/s", "#Decode/s", "#Took", "#"];
+  const headings = [
+    "Model",
+    "Time",
+    "Route",
+    "Status",
+    "#In",
+    "#Cached",
+    "#Out",
+    "#Prompt/s",
+    "#Decode/s",
+    "#Took",
+    "#",
+  ];
   const rows = data.map((row) => ({
     key: row.id,
     cells: [
       modelLink(row.model),
       moment(new Date(row.timestamp)),
       row.req_path,
-      h("span.badge", { class: row.resp_status_code < 400 ? "good" : row.resp_status_code === 499 ? "" : "bad" }, row.resp_status_code),
+      h(
+        "span.badge",
+        { class: row.resp_status_code < 400 ? "good" : row.resp_status_code === 499 ? "" : "bad" },
+        row.resp_status_code,
+      ),
       ...["input_tokens", "cache_tokens", "output_tokens"].map((field) => known(row.tokens[field])),
       rate(row.tokens.prompt_per_second),
       rate(row.tokens.tokens_per_second),
@@ -98,7 +138,16 @@ function requestsCard({ data, page, total, total_pages }, inspect, turn) {
 }
 
 function benchesCard(benches) {
-  const headings = ["Model", "Measured", "#Prompt tokens", "#At once", "#First token", "#Prompt/s", "#Decode/s", "#Total/s"];
+  const headings = [
+    "Model",
+    "Measured",
+    "#Prompt tokens",
+    "#At once",
+    "#First token",
+    "#Prompt/s",
+    "#Decode/s",
+    "#Total/s",
+  ];
   const rows = benches.flatMap(({ model, engine, at, speeds }) =>
     speeds.map((speed, index) => ({
       key: `${model} ${index}`,
@@ -112,6 +161,10 @@ function benchesCard(benches) {
       ],
     })),
   );
-  const none = empty("Nothing measured yet", h("code", "rigfit bench MODEL"), " measures a model, and its result appears here.");
+  const none = empty(
+    "Nothing measured yet",
+    h("code", "rigfit bench MODEL"),
+    " measures a model, and its result appears here.",
+  );
   return card("Bench results", null, rows.length ? table(headings, rows, "stacked") : none);
 }

@@ -18,7 +18,11 @@ export function captureDialog(row, { value, error }, onclose) {
     problem(row.error_msg),
     problem(error),
     value
-      ? h("div.sides", side("Request", value.req_headers, value.req_body), side("Reply", value.resp_headers, value.resp_body))
+      ? h(
+          "div.sides",
+          side("Request", value.req_headers, value.req_body),
+          side("Reply", value.resp_headers, value.resp_body),
+        )
       : row.has_capture && !error && waiting("Reading the capture"),
   );
 }
@@ -37,7 +41,12 @@ function side(title, headers, base64) {
   return h(
     "section",
     h("header.title", h("h3", title), copyButton(text)),
-    h("pre.log", { tabindex: 0 }, text.slice(0, LONGEST_SHOWN), text.length > LONGEST_SHOWN && "\n… Copy gives all of it."),
+    h(
+      "pre.log",
+      { tabindex: 0 },
+      text.slice(0, LONGEST_SHOWN),
+      text.length > LONGEST_SHOWN && "\n… Copy gives all of it.",
+    ),
     h("details", h("summary", "Headers"), h("pre.command", listed.join("\n"))),
   );
 }

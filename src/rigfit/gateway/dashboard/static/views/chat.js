@@ -30,20 +30,33 @@ export function openChat(query, redraw) {
   }
 
   function composer() {
-    const onkeydown = (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing ? submit(event) : undefined;
+    const onkeydown = (event) =>
+      event.key === "Enter" && !event.shiftKey && !event.isComposing ? submit(event) : undefined;
     const { draft: value, reply, messages } = conversation;
     return h(
       "form.composer",
       { onsubmit: submit },
-      h("textarea", { rows: 2, placeholder: "Message", "aria-label": "Message", value, oninput: change("draft"), onkeydown }),
+      h("textarea", {
+        rows: 2,
+        placeholder: "Message",
+        "aria-label": "Message",
+        value,
+        oninput: change("draft"),
+        onkeydown,
+      }),
       !reply && messages.length > 0 && h("button.again", { type: "button", onclick: again }, "Again"),
-      reply ? h("button", { type: "button", onclick: () => reply.stopper.abort() }, "Stop") : h("button.primary", "Send"),
+      reply
+        ? h("button", { type: "button", onclick: () => reply.stopper.abort() }, "Stop")
+        : h("button.primary", "Send"),
     );
   }
 
   function draw() {
     const places = placements();
-    const names = [...live.catalog.models.filter((model) => model.chats).map((model) => model.id), ...live.catalog.other_names];
+    const names = [
+      ...live.catalog.models.filter((model) => model.chats).map((model) => model.id),
+      ...live.catalog.other_names,
+    ];
     if (!names.length) return h("div.card", empty("No model can chat", "Add one to the config, and it appears here."));
     if (!names.includes(conversation.model)) {
       conversation.model = names.find((name) => places.get(name)?.[0].state === "ready") ?? names[0];
@@ -54,13 +67,30 @@ export function openChat(query, redraw) {
       h(
         "header.title",
         h("h1", "Chat"),
-        h("div.row", select("Model", model, names, (name) => redraw((conversation.model = name))), h("button", { onclick: clear }, "New chat")),
+        h(
+          "div.row",
+          select("Model", model, names, (name) => redraw((conversation.model = name))),
+          h("button", { onclick: clear }, "New chat"),
+        ),
       ),
-      h("input.system", { placeholder: "System prompt", "aria-label": "System prompt", value: system, oninput: change("system") }),
+      h("input.system", {
+        placeholder: "System prompt",
+        "aria-label": "System prompt",
+        value: system,
+        oninput: change("system"),
+      }),
       h(
         "div.card.messages",
-        { role: "log", tabindex: 0, "aria-label": "Messages", "aria-busy": conversation.reply && "true", ...followsEnd },
-        messages.length ? messages.map((each) => (each.role === "user" ? h("article.user", each.content) : reply(each, places))) : start,
+        {
+          role: "log",
+          tabindex: 0,
+          "aria-label": "Messages",
+          "aria-busy": conversation.reply && "true",
+          ...followsEnd,
+        },
+        messages.length
+          ? messages.map((each) => (each.role === "user" ? h("article.user", each.content) : reply(each, places)))
+          : start,
       ),
       composer(),
     ];
@@ -81,8 +111,13 @@ function reply(message, places) {
   return h(
     "article.assistant",
     reasoning && h("details.reasoning", { open: !answer }, h("summary", "Reasoning"), h("p", reasoning)),
-    answer.split(/^```.*\n?/m).map((part, index) => part.trim() && (index % 2 ? h("pre.command", part.trimEnd()) : h("p.answer", part.trim()))),
-    isDue && (place && place.state !== "ready" ? h("div.doing", activityOf(place), progressBar(place)) : waiting("Reading the prompt")),
+    answer
+      .split(/^```.*\n?/m)
+      .map((part, index) => part.trim() && (index % 2 ? h("pre.command", part.trimEnd()) : h("p.answer", part.trim()))),
+    isDue &&
+      (place && place.state !== "ready"
+        ? h("div.doing", activityOf(place), progressBar(place))
+        : waiting("Reading the prompt")),
     problem(message.error),
     h("footer.row", modelLink(message.model), h("span.muted", figures.filter(Boolean).join(" · "))),
   );

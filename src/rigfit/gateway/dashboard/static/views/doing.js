@@ -11,10 +11,10 @@ export function activityOf(place) {
     state === "ready" && (active ? `answering ${plural(active, "request")}` : "idle"),
     !active && expires_in_seconds != null && `unloads in ${duration(expires_in_seconds)}`,
   ].filter(Boolean);
-  const reason = waiting_for && `: ${waiting_for}`;
+  const queue = `${plural(waiting, "request")} waiting${waiting_for && ` for ${waiting_for}`}`;
   return [
     parts.length > 0 && h("p.muted", parts.join(" · ")),
-    waiting > 0 && h("p.queue", `${plural(waiting, "request")} waiting for ${duration(waited_seconds)}`, reason),
+    waiting > 0 && h("p.queue", `${queue} · ${duration(waited_seconds)}`),
   ];
 }
 

@@ -35,7 +35,9 @@ export function openModel({ id, host: wanted }, redraw) {
       h("div.doing", entry.description && h("p", entry.description), activityOf(place), progressBar(place)),
       place.state === "stopped" && problem(place.last_error),
       problem(details.error),
-      plan ? [fitCard(entry, place, details.value), findingsCard(plan), commandCard(plan)] : waiting("Reading the plan"),
+      plan
+        ? [fitCard(entry, place, details.value), findingsCard(plan), commandCard(plan)]
+        : waiting("Reading the plan"),
       log.draw("Log", "The engine's output appears here once it starts."),
     ];
   }
@@ -44,7 +46,10 @@ export function openModel({ id, host: wanted }, redraw) {
 
 function absent(id, entry) {
   const back = h("a", { href: route("models") }, "See all models");
-  return h("div.card", entry ? empty(`No host that is up has ${id} here`, back) : empty(`The config has no model ${id}`, back));
+  return h(
+    "div.card",
+    entry ? empty(`No host that is up has ${id} here`, back) : empty(`The config has no model ${id}`, back),
+  );
 }
 
 function title(entry, place, places) {
@@ -54,8 +59,10 @@ function title(entry, place, places) {
     h("div.row", h("h1", entry.id), badge(stateOf(place))),
     h(
       "div.row",
-      hosts.length > 1 && select("Host", place.host, hosts, (host) => (location.hash = route("models", { id: entry.id, host }))),
-      entry.plannable && h("a.button", { href: route("planner", { model: entry.id, host: remote(place.host) }) }, "Plan"),
+      hosts.length > 1 &&
+        select("Host", place.host, hosts, (host) => (location.hash = route("models", { id: entry.id, host }))),
+      entry.plannable &&
+        h("a.button", { href: route("planner", { model: entry.id, host: remote(place.host) }) }, "Plan"),
       entry.chats && h("a.button", { href: route("chat", { model: entry.id }) }, "Chat"),
       loadButton(place),
     ),
@@ -76,7 +83,7 @@ function fitCard(entry, place, { plan, proxy, observation }) {
       ["Served by", proxy],
       ["Last start", place.load_seconds && duration(place.load_seconds)],
     ),
-    observation ? comparison(observation) : !proxy && h("p.muted", "Its real use of memory is measured at its first launch."),
+    observation ? comparison(observation) : !proxy && h("p.muted", "No launch of this command has been measured yet."),
   );
 }
 

@@ -9,18 +9,28 @@ import { progressBar, stateOf } from "./doing.js";
 
 export function openModels(_, redraw) {
   let filter = "";
-  const matches = ({ id, name, aliases }) => [id, name, ...aliases].join("\n").toLowerCase().includes(filter.toLowerCase());
+  const matches = ({ id, name, aliases }) =>
+    [id, name, ...aliases].join("\n").toLowerCase().includes(filter.toLowerCase());
 
   function draw() {
     const [all, places] = [live.catalog.models, placements()];
     const rows = all.filter(matches).map((entry) => row(entry, places.get(entry.id) ?? []));
     const headings = ["Model", "State", ...(isFleet() ? ["Host"] : []), "Engine", "#Context", "#Memory", "Fit", "#"];
     const oninput = (event) => redraw((filter = event.target.value));
-    const search = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter", value: filter, oninput });
+    const search = h("input", {
+      type: "search",
+      placeholder: "Filter",
+      "aria-label": "Filter",
+      value: filter,
+      oninput,
+    });
     const nothing = all.length
       ? empty("No model matches", "The filter looks at IDs, names and aliases.")
       : empty("The config has no models", h("code", "rigfit init"), " writes one from the models on this disk.");
-    return [h("header.title", h("h1", "Models"), search), h("div.card", rows.length ? table(headings, rows, "stacked") : nothing)];
+    return [
+      h("header.title", h("h1", "Models"), search),
+      h("div.card", rows.length ? table(headings, rows, "stacked") : nothing),
+    ];
   }
   return { draw };
 }
@@ -39,7 +49,11 @@ function row(entry, places) {
       place?.engine ?? (entry.kind === "external" ? "external" : "–"),
       known(place?.fit?.context),
       known(bytes, size),
-      h("div.row", place?.fit ? badge(place.fit.verdict) : "–", entry.troubles > 0 && h("span.muted", plural(entry.troubles, "warning"))),
+      h(
+        "div.row",
+        place?.fit ? badge(place.fit.verdict) : "–",
+        entry.troubles > 0 && h("span.muted", plural(entry.troubles, "warning")),
+      ),
       place && loadButton(place, true),
     ],
   };

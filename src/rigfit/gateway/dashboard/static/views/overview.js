@@ -29,7 +29,12 @@ function hostCard({ name, url, state, error, status }) {
     name ?? "This machine",
     [extra, status.paused && resumeButton(name)],
     status.pools.length ? status.pools.map(pool) : waiting("Looking at the hardware"),
-    busy.length ? h("ul.running", busy.map((model) => running({ ...model, host: name }))) : idle(status),
+    busy.length
+      ? h(
+          "ul.running",
+          busy.map((model) => running({ ...model, host: name })),
+        )
+      : idle(status),
   );
 }
 

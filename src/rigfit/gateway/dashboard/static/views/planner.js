@@ -56,7 +56,11 @@ export function openPlanner(query, redraw) {
     const plain = { autocomplete: "off", autocapitalize: "off", spellcheck: "false" };
     return [
       h("input", { list: `${name}-list`, placeholder, value: form[name], oninput, onchange: () => ask(), ...plain }),
-      h("datalist", { id: `${name}-list` }, options.map((value) => h("option", { value }))),
+      h(
+        "datalist",
+        { id: `${name}-list` },
+        options.map((value) => h("option", { value })),
+      ),
     ];
   }
 
@@ -64,7 +68,10 @@ export function openPlanner(query, redraw) {
     const oninput = (event) => redraw((at[name] = stops[event.target.value]));
     const range = { type: "range", min: 0, max: stops.length - 1, value: stops.indexOf(at[name]) };
     const words = { "aria-label": label, "aria-valuetext": count(at[name]) };
-    return field([label, h("b.figure", count(at[name]))], h("input", { ...range, ...words, oninput, onchange: remember }));
+    return field(
+      [label, h("b.figure", count(at[name]))],
+      h("input", { ...range, ...words, oninput, onchange: remember }),
+    );
   }
 
   function controls() {
@@ -73,7 +80,11 @@ export function openPlanner(query, redraw) {
       reference,
       `${reference.split(/[/:]/).pop()}, ${size(size_bytes)}${verdict === "no" ? ", does not fit" : ""}`,
     ];
-    const pick = (name, label, value, options) => field(label, select(label, value, options, (own) => ask({ [name]: own })));
+    const pick = (name, label, value, options) =>
+      field(
+        label,
+        select(label, value, options, (own) => ask({ [name]: own })),
+      );
     return h(
       "form.card.controls",
       { onsubmit: (event) => ask(event.preventDefault()) },
@@ -83,18 +94,27 @@ export function openPlanner(query, redraw) {
       field("Other hardware", suggesting("hardware", "2x RTX 3090 + 64GiB RAM", devices)),
       pick("engine", "Engine", form.engine, [["", "Automatic"], ...engines]),
       h("button.primary", "Plan"),
-      sweep && [slider("context", "Context", sweep.contexts), slider("concurrency", "Requests at once", sweep.concurrencies)],
+      sweep && [
+        slider("context", "Context", sweep.contexts),
+        slider("concurrency", "Requests at once", sweep.concurrencies),
+      ],
     );
   }
 
   function outcome() {
     if (error) return problem(error);
-    if (choices && !asked) return h("div.card", empty("Name a model", "One on the hub is planned from its headers, without a download."));
+    if (choices && !asked)
+      return h("div.card", empty("Name a model", "One on the hub is planned from its headers, without a download."));
     const [plan, longest] = [at.context, "max"].map((context) => plans.get(`${context} ${at.concurrency}`));
     if (!plan) return h("div.card", waiting(sweep ? "Planning" : "Reading the model"));
-    const most = ["With context: max", longest?.fit && longest.fit.verdict !== "no" && `${count(longest.fit.context)} tokens`];
+    const most = [
+      "With context: max",
+      longest?.fit && longest.fit.verdict !== "no" && `${count(longest.fit.context)} tokens`,
+    ];
     const fit = card("Fit", verdict(plan.fit), plan.fit && fitBars(plan.fit, sweep.devices), planFacts(plan, most));
-    return plan.fit?.verdict === "no" ? [fit, findingsCard(plan), commandCard(plan)] : [fit, commandCard(plan), findingsCard(plan)];
+    return plan.fit?.verdict === "no"
+      ? [fit, findingsCard(plan), commandCard(plan)]
+      : [fit, commandCard(plan), findingsCard(plan)];
   }
 
   start();
