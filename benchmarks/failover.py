@@ -6,7 +6,6 @@ Three gateways run on loopback. A killed host resets its connections. A frozen o
 """
 
 import signal
-import socket
 import statistics
 import tempfile
 import time
@@ -16,13 +15,9 @@ from pathlib import Path
 import psutil
 
 from tests.support.gateway import gateway_process, standins
+from tests.support.nginx import free_port
 
 ROUNDS = 5
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
 
 
 def timed(door) -> float:

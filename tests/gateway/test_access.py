@@ -32,7 +32,7 @@ async def test_only_the_documented_routes_are_open(fronting):
 
 
 def test_every_route_is_documented():
-    page = re.sub(r"\{\w+\}", "*", API_PAGE.read_text())
+    page = re.sub(r"\{\w+\}", "*", API_PAGE.read_text() + API_PAGE.with_name("ollama.md").read_text())
     assert not [route.path for route in ROUTES if not re.search(re.escape(route.path) + "[`?]", page)]
 
 

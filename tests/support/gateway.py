@@ -155,11 +155,13 @@ class Served:
 
 
 @contextmanager
-def gateway_process(folder, config, *flags, env=None, command=("serve", "--listen", "127.0.0.1:0", "--config")):
+def gateway_process(
+    folder, config, *flags, env=None, command=("serve", "--listen", "127.0.0.1:0", "--config"), wrapper=()
+):
     """The config's path follows `command`, and `flags` follow that. It is ready once its log says where it listens."""
     config_file, log_file = Path(folder) / "config.yaml", Path(folder) / "gateway.log"
     config_file.write_text(config_text(config))
-    argv = [sys.executable, "-m", "rigfit", *command, str(config_file), *map(str, flags)]
+    argv = [*wrapper, sys.executable, "-m", "rigfit", *command, str(config_file), *map(str, flags)]
     with log_file.open("wb") as log:
         process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | (env or {}))
     served = Served(process, config_file, log_file)

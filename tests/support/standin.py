@@ -109,6 +109,10 @@ class Engine:
         elif path == "/standin/hang":
             self.hung = True
             send(writer, {})
+        elif path == "/standin/flood":
+            sys.stdout.buffer.write(b"a line of a flood\n" * 300_000 + b"\xff" * 5_000_000)
+            sys.stdout.flush()
+            send(writer, {})
         elif path in ("/sleep", "/wake_up"):
             self.note(path.strip("/"))
             send(writer, {}, 500 if path == "/wake_up" and self.flags.fail_wake else 200)
@@ -123,7 +127,7 @@ class Engine:
     async def complete(self, request, echo, reader, writer):
         count, pace, name = request.get("max_tokens", 3), request.get("pace", self.flags.pace), self.flags.name
         usage = {"prompt_tokens": 5, "completion_tokens": count, "total_tokens": 5 + count}
-        common = {"id": "standin", "created": 0, "model": request.get("model"), "engine": name}
+        common = {"id": request.get("user", "standin"), "created": 0, "model": request.get("model"), "engine": name}
         streamed = request.get("stream")
         if streamed:
             writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
