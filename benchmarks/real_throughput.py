@@ -33,7 +33,9 @@ def main(folder: Path) -> None:
     with gateway_process(folder, config, env={"RIGFIT_HOME": str(folder)}) as served:
         tokens_per_s(served.url)
         direct = served.call("GET", "/running")[1]["running"][0]["proxy"]
-        pairs = [{url: tokens_per_s(url) for url in (direct, served.url)[:: 1 if turn % 2 else -1]} for turn in range(PAIRS)]
+        pairs = [
+            {url: tokens_per_s(url) for url in (direct, served.url)[:: 1 if turn % 2 else -1]} for turn in range(PAIRS)
+        ]
     ratios = [pair[served.url] / pair[direct] for pair in pairs]
     for name, url in (("direct", direct), ("through the gateway", served.url)):
         print(f"{name}: {statistics.median(pair[url] for pair in pairs):.2f} tokens/s")

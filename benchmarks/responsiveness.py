@@ -44,7 +44,10 @@ def starting(folder: Path) -> None:
     def command(*words: str) -> float:
         return seconds(lambda: subprocess.run([sys.executable, *words], stdout=subprocess.DEVNULL, check=True))
 
-    empty, ready = command("-c", "pass"), statistics.median(ready_seconds(folder, {"models": standins("m")}) for _ in range(7))
+    empty, ready = (
+        command("-c", "pass"),
+        statistics.median(ready_seconds(folder, {"models": standins("m")}) for _ in range(7)),
+    )
     for name, taken in (("an empty Python", empty), ("--help", command("-m", "rigfit", "--help")), ("serve", ready)):
         print(f"{name}: {taken:.3f} s, {taken / empty:.0f} times an empty Python")
 
@@ -59,9 +62,13 @@ def growth(folder: Path) -> None:
             served.chat("m")
             work = hammer(folder, chat_body("m"), 16)
             request = statistics.median(cost(work, served.url, served.process.pid) for _ in range(3))
-            listing, status = (seconds(lambda path=path: served.call("GET", path)) for path in ("/v1/models", "/api/status"))
+            listing, status = (
+                seconds(lambda path=path: served.call("GET", path)) for path in ("/v1/models", "/api/status")
+            )
             resident = psutil.Process(served.process.pid).memory_info().rss >> 20
-        figures = f"{ready:.2f} s | {request:.0f} µs | {1000 * listing:.1f} ms | {1000 * status:.1f} ms | {resident} MiB"
+        figures = (
+            f"{ready:.2f} s | {request:.0f} µs | {1000 * listing:.1f} ms | {1000 * status:.1f} ms | {resident} MiB"
+        )
         print(f"| {count} | {figures} |")
 
 
@@ -93,7 +100,10 @@ def pauses(folder: Path) -> None:
         served.chat("m")
         for name, during in (
             ("Nothing", lambda: time.sleep(10)),
-            ("Planning a 35B model some 60 times", lambda: post("/ui/api/planner/plans", {"model": "large", "hardware": "RTX 3090"})),
+            (
+                "Planning a 35B model some 60 times",
+                lambda: post("/ui/api/planner/plans", {"model": "large", "hardware": "RTX 3090"}),
+            ),
             ("Downloading, converting and loading a 360M model", lambda: post("/api/models/load/fetched")),
         ):
             gap, taken = asyncio.run(longest_gap(served.url, during))

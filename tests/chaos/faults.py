@@ -23,7 +23,9 @@ def configuration(folder, versions):
     """The rivals swap with each other."""
     models = {
         model: {
-            "cmd": standin.command("--name", model, "--journal", folder / "journal", *["--worker"] * (model == "rival-b")),
+            "cmd": standin.command(
+                "--name", model, "--journal", folder / "journal", *["--worker"] * (model == "rival-b")
+            ),
             "env": [f"VERSION={versions[model]}"],
             "unloadTimeout": 1,
         }

@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 from rigfit.checkpoints import Checkpoint
 from rigfit.findings import Finding
 from rigfit.hardware import Gpu, Machine
-from rigfit.memory import Claim, Controls, Fit, PoolUse
+from rigfit.memory import Claim, Controls, Fit, Member, PoolUse, Worker
 from rigfit.progress import Report
 from rigfit.wishes import EngineChoice, Wish
 
@@ -134,34 +134,6 @@ class Knob:
 
     name: str
     options: tuple[Mapping[str, str | None], ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Member:
-    """One host of a span. Its worker's address and port are placeholders until the launch."""
-
-    host: str
-    gpu_count: int = 0
-
-    @property
-    def address(self) -> str:
-        return f"${{ADDRESS.{self.host}}}"
-
-    @property
-    def port(self) -> str:
-        return f"${{PORT.{self.host}}}"
-
-
-@dataclass(frozen=True, slots=True)
-class Worker:
-    argv: tuple[str, ...]
-    env: tuple[str, ...]
-    address: str
-    ready_line: str = ""  # in its log; with none, it is ready when its port accepts a connection
-
-
-SECRET = "${SECRET}"
-"""Stands for a random token that one launch's engine and workers share."""
 
 
 @dataclass(frozen=True, slots=True)

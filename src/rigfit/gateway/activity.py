@@ -1,8 +1,12 @@
-"""The record of finished requests. A request only joins a list; SQLite is written in batches, from a thread."""
+"""The record of finished requests. A request only joins a queue; SQLite is written in batches, from a thread.
+
+A store that lives in memory loses nothing by waiting, so it is written only when someone reads or listens.
+"""
 
 import asyncio
 import zlib
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,8 +36,8 @@ class Activity:
         self._config = config
         self._events = events
         self._captures = Captures(config.capture_bytes)
-        self._rows: list[ActivityRow] = []
-        self._captured: dict[int, Call] = {}  # by position in _rows
+        self._rows = _queue(config)
+        self._recorded = self._written = 0  # counts of calls; those that fell out of the queue count as written
         self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="activity")
         self._writer: asyncio.Task[None] | None = None
@@ -47,6 +51,7 @@ class Activity:
             self._store = self._thread.submit(self._open, config.store_path)
             self._captures = Captures(config.capture_bytes)  # their IDs belong to the old store
         self._captures.limit_bytes = config.capture_bytes
+        self._rows = _queue(config, self._rows)
         self._config = config
 
     def record(self, call: Call) -> None:
@@ -69,13 +74,16 @@ class Activity:
         row = ActivityRow._make(
             (call.timestamp, call.model, call.path, status, content_type, milliseconds, *counts, error, None)
         )
-        if len(self._rows) < _MAX_WAITING_ROWS:
-            self._captures.add(call)
-            if call.captured:
-                self._captured[len(self._rows)] = call
-            self._rows.append(row)
-        if self._writer is None:
+        call.serial = self._recorded = self._recorded + 1
+        self._rows.append(row)
+        self._captures.add(call)
+        if self._writer is None and (self._is_lasting or self._events.listeners):
             self._writer = self._loop.create_task(self._write_soon())
+
+    @property
+    def _is_lasting(self) -> bool:
+        """The store keeps more than the queue can."""
+        return self._rows.maxlen == _MAX_WAITING_ROWS
 
     async def read(self, question: Callable[[Store], _Result]) -> _Result:
         """Every request that has ended is in the store by the time that `question` is asked."""
@@ -119,19 +127,26 @@ class Activity:
 
     async def _write(self) -> None:
         async with self._writing:
-            rows, captured, config = self._rows, self._captured, self._config
+            rows, config = list(self._rows), self._config
             if not rows:
                 return
-            self._rows, self._captured = [], {}
+            first = self._recorded - len(rows) + 1
+            captured, skipped = self._captures.since(first), first - 1 - self._written
+            self._rows.clear()
+            self._written = self._recorded
             keep = KEPT_ROWS if config.store_path else config.activity_rows
-            ids = await self._in_thread(lambda store: store.activity.add(rows, keep))
-            for position, call in captured.items():
-                call.activity_id = ids[position] if ids else 0
+            ids = await self._in_thread(lambda store: store.activity.add(rows, keep, skipped))
+            for call in captured:
+                call.activity_id = ids[call.serial - first] if ids else 0
             if config.persist_captures and config.store_path and ids:
-                documents = [describe(call, config.secrets) for call in captured.values() if call.captured]
+                documents = [describe(call, config.secrets) for call in captured if call.captured]
                 await self._in_thread(lambda store: _persist(store, documents))
             for activity_id in ids if self._events.listeners else ():
                 self._events.publish("activity", {"id": activity_id})
+
+
+def _queue(config: Config, rows: Iterable[ActivityRow] = ()) -> deque[ActivityRow]:
+    return deque(rows, _MAX_WAITING_ROWS if config.store_path else min(max(config.activity_rows, 1), _MAX_WAITING_ROWS))
 
 
 def _persist(store: Store, captures: list[dict[str, Any]]) -> None:

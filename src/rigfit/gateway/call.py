@@ -35,6 +35,7 @@ class Call:
     first_byte_at = 0.0
     ended_at = 0.0
     error = ""
+    serial = 0  # among the recorded calls
     activity_id = 0
     captured = False
     task: asyncio.Task[Any] | None = None

@@ -5,6 +5,7 @@ They are kept as they passed, by reference: compressing each one would cost more
 
 import zlib
 from collections import deque
+from itertools import takewhile
 from typing import Any
 
 from rigfit.config import mask
@@ -37,6 +38,9 @@ class Captures:
             oldest = self._calls.popleft()
             self._bytes -= _size(oldest)
             _empty(oldest)
+
+    def since(self, serial: int) -> list[Call]:
+        return list(takewhile(lambda call: call.serial >= serial, reversed(self._calls)))
 
     def by_activity_id(self) -> dict[int, Call]:
         return {call.activity_id: call for call in self._calls}

@@ -17,7 +17,7 @@ CORS = web.RequestKey("cors", dict[str, str])
 """The CORS headers that the answer to a request with an Origin must carry."""
 
 LAST = web.RequestKey("last", bool)
-"""Set on a request whose connection must close after it, because the gateway may soon stop."""
+"""Whether a request's connection must close after it, because the gateway may soon stop."""
 
 EVENT_STREAM: Headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 JSON_LINES: Headers = [(b"content-type", b"application/x-ndjson"), (b"x-accel-buffering", b"no")]
@@ -50,7 +50,7 @@ class ClientReply:
         self._request = request
         self._protocol = request.protocol
         self._transport = request.transport
-        self._keep_alive = request.keep_alive and LAST not in request
+        self._keep_alive = request.keep_alive and not request[LAST]
         self._chunked = False
         self._head = b""
         self._size = 0

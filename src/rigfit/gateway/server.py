@@ -82,8 +82,7 @@ class Server:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         began, status, size = monotonic(), CLIENT_LEFT, 0
-        if last := self._closing or self._gateway.fleet.drain.active:
-            request[LAST] = True
+        last = request[LAST] = self._closing or self._gateway.fleet.drain.active
         try:
             try:
                 response = await self._route(request)

@@ -28,7 +28,9 @@ def topology(installation: Installation, mask: Callable[[str], str]) -> Iterator
 
 def _host(name: str, server: Server, servings: list[Serving], label: Callable[..., str]) -> Iterator[str]:
     machine = server.machine
-    address = server.settings.url.rpartition("://")[2] if server.settings else ""  # Mermaid 11 refuses a link in a label
+    address = (
+        server.settings.url.rpartition("://")[2] if server.settings else ""
+    )  # Mermaid 11 refuses a link in a label
     yield f"{name}[{label('rigfit', address)}]"
     kinds = {pool.name: (machine.device_of(pool.name), format_size(pool.total_bytes)) for pool in machine.pools}
     counts = Counter(kinds.values())

@@ -4,9 +4,10 @@ Memory is whole bytes, with the unit in the name; it is converted only for displ
 """
 
 from rigfit.memory.fit import Basis, Fit, PoolUse, Verdict
-from rigfit.memory.launch import PORT, Controls, Launch, LaunchKey, Observation, Share
+from rigfit.memory.launch import PORT, Controls, Launch, LaunchKey, Observation
 from rigfit.memory.pools import RAM, Claim, Holder, Pool
 from rigfit.memory.sizes import GIB, KIB, MIB, format_size, parse_count, parse_size
+from rigfit.memory.spans import SECRET, Member, Share, Worker
 
 __all__ = [
     "GIB",
@@ -14,6 +15,7 @@ __all__ = [
     "MIB",
     "PORT",
     "RAM",
+    "SECRET",
     "Basis",
     "Claim",
     "Controls",
@@ -21,11 +23,13 @@ __all__ = [
     "Holder",
     "Launch",
     "LaunchKey",
+    "Member",
     "Observation",
     "Pool",
     "PoolUse",
     "Share",
     "Verdict",
+    "Worker",
     "format_size",
     "parse_count",
     "parse_size",

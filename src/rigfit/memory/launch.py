@@ -41,15 +41,6 @@ class Launch:
 
 
 @dataclass(frozen=True, slots=True)
-class Share:
-    """One host's part of a model that spans hosts. Its worker uses the GPUs that the Claim names."""
-
-    host: str
-    engine: str  # its kind
-    claim: Claim
-
-
-@dataclass(frozen=True, slots=True)
 class Observation:
     """What a real launch used. Pools carry the names of the devices that it ran on."""
 

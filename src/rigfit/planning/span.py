@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rigfit.config.values import Entry
-from rigfit.engines.engine import Engine, Member, Situation
+from rigfit.engines.engine import Engine, Situation
 from rigfit.errors import UsageError
 from rigfit.findings import warning
 from rigfit.hardware import Gpu, Machine
-from rigfit.memory import GIB, MIB, RAM, Claim, Launch, Share
+from rigfit.memory import GIB, MIB, RAM, Claim, Launch, Member, Share
 from rigfit.planning.declared import Past, plan_declared
 from rigfit.planning.devices import is_device_setting
 from rigfit.planning.plan import Plan

@@ -10,11 +10,9 @@ from functools import partial
 from typing import Any, Protocol
 
 from rigfit.config import Entry
-from rigfit.engines.engine import SECRET, Member, Worker
 from rigfit.errors import RigfitError
 from rigfit.hardware import Machine
-from rigfit.memory import Share
-from rigfit.planning.commands import as_mapping
+from rigfit.memory import SECRET, Member, Share, Worker
 from rigfit.runtime import failures, health, ports
 from rigfit.runtime.logs import LogBook
 from rigfit.runtime.planner import Planner
@@ -65,7 +63,10 @@ async def own_worker(
         leader = f"{head.address}:{head.port}" if head else None
         worker = await planner.worker(entry, share, address, reservation.port, leader)
         secret = head.secret if head else secrets.token_hex(32)
-        env = {**os.environ, **as_mapping(setting.replace(SECRET, secret) for setting in (*entry.env, *worker.env))}
+        env = {
+            **os.environ,
+            **dict(each.replace(SECRET, secret).partition("=")[::2] for each in (*entry.env, *worker.env)),
+        }
         process = Process(entry.id, worker.argv, env, partial(logs.engine_output, entry.id))
         running = Running(Post(worker.address, reservation.port, secret), process)
         await _until_ready(running, worker, entry.health_check_timeout)

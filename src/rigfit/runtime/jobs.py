@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from rigfit.config import Config, Entry
-from rigfit.engines.engine import Worker
 from rigfit.hardware import Machine
-from rigfit.memory import Claim, Launch, Share
+from rigfit.memory import Claim, Launch, Share, Worker
 from rigfit.planning import Plan
 from rigfit.progress import Step
 

@@ -7,10 +7,9 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from rigfit.config import Entry
-from rigfit.engines.engine import Worker
 from rigfit.errors import RigfitError
 from rigfit.hardware import Machine
-from rigfit.memory import MIB, Claim, Launch, Share
+from rigfit.memory import MIB, Claim, Launch, Share, Worker
 from rigfit.planning import Plan
 from rigfit.progress import Report, Step, unreported
 from rigfit.runtime.devices import Devices

@@ -49,6 +49,8 @@ class Scheduler:
         floor = self._floor
         floor.now = now
         self._handlers[type(event)](event)
+        if type(event) is events.Finished and not floor.waiting and self._is_busy(event.model):
+            return []  # nothing became idle, and nobody wanted the place
         turn = Turn(floor)
         turn.take()
         self._draining = turn.draining
@@ -70,6 +72,10 @@ class Scheduler:
             return False
         slot.active += 1
         return True
+
+    def _is_busy(self, model: str) -> bool:
+        slot = self._floor.present.get(model)
+        return slot is not None and slot.active > 0
 
     def room_for(self, model: str, placements: tuple[Placement, ...] = ()) -> Answer:
         """Who would have to leave for this model now. `placements` stand in for those of its last preparation."""

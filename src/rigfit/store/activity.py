@@ -23,8 +23,7 @@ _TOKEN_FIELDS = (
 )
 # Clients and engines choose the texts, so their length is bounded here.
 _VALUES = (
-    "(NULL, ?, substr(?, 1, 512), substr(?, 1, 512), ?, substr(?, 1, 256),"
-    " ?, ?, ?, ?, ?, ?, ?, ?, substr(?, 1, 2048), ?)"
+    "(?, ?, substr(?, 1, 512), substr(?, 1, 512), ?, substr(?, 1, 256), ?, ?, ?, ?, ?, ?, ?, ?, substr(?, 1, 2048), ?)"
 )
 _ROWS_PER_STATEMENT = (64, 16, 4, 1)
 
@@ -53,12 +52,18 @@ class Activity:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def add(self, rows: Sequence[ActivityRow], keep: int = KEPT_ROWS) -> range:
-        """Write the rows in one transaction, and drop all but the newest `keep`. Gives their IDs, or none if lost."""
-        plain = [(*row[:-1], json.dumps(dict(row.metadata), default=str) if row.metadata else "") for row in rows]
+    def add(self, rows: Sequence[ActivityRow], keep: int = KEPT_ROWS, skipped: int = 0) -> range:
+        """Write the rows in one transaction, and drop all but the newest `keep`. Gives their IDs, or none if lost.
+
+        `skipped` IDs are left out before them, for requests that never got a row.
+        """
 
         def insert(db: sqlite3.Connection) -> range:
-            first = db.execute("SELECT coalesce(max(id), 0) + 1 FROM rigfit_activity").fetchone()[0]
+            first = db.execute("SELECT coalesce(max(id), 0) + 1 FROM rigfit_activity").fetchone()[0] + skipped
+            plain = [
+                (number, *row[:-1], json.dumps(dict(row.metadata), default=str) if row.metadata else "")
+                for number, row in enumerate(rows, first)
+            ]
             try:
                 _insert(db, plain)
             except (OverflowError, UnicodeError, sqlite3.ProgrammingError):  # rare, so not looked for beforehand

@@ -10,9 +10,9 @@ import openai
 import pytest
 
 from rigfit.config import with_port
-from rigfit.engines.engine import Invocation, Member
+from rigfit.engines.engine import Invocation
 from rigfit.engines.vllm import ENGINE
-from rigfit.memory import GIB
+from rigfit.memory import GIB, Member
 from rigfit.wishes import Offload, Speculation, Wish
 from tests.support import real_vllm
 from tests.support.gateway import eventually, gateway_process

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rigfit.engines.engine import Build, Member, Situation, Worker
+from rigfit.engines.engine import Build, Situation
 from rigfit.engines.llamacpp.backends import select_devices
 from rigfit.engines.llamacpp.source import RPC_WORKERS
 from rigfit.errors import RigfitError
 from rigfit.hardware import Gpu
+from rigfit.memory import Member, Worker
 from rigfit.wishes import Wish
 
 CAVEAT = "llama.cpp's RPC has no authentication and no encryption."

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rigfit.engines.engine import SECRET, Build, Member, Situation, Worker
+from rigfit.engines.engine import Build, Situation
 from rigfit.engines.vllm.command import flag_table
 from rigfit.engines.vllm.devices import select_devices
 from rigfit.engines.vllm.refusals import splits_evenly
 from rigfit.errors import RigfitError, UsageError
 from rigfit.hardware import Gpu
+from rigfit.memory import SECRET, Member, Worker
 from rigfit.wishes import Wish
 
 CAVEAT = "Ray has no encryption and opens some ports on every interface. Older releases have no authentication."
