@@ -160,3 +160,12 @@ async def test_metrics_hold_the_machines_series_ours_and_the_engines(fronting):
     }
     assert {name: of_model[name] for name in expected} == expected
     assert "llamaswap_memory_total_bytes" in {sample.name for sample in samples}
+
+
+async def test_rows_that_nobody_read_in_time_still_use_up_their_ids(start):
+    rig = await start({"metricsMaxInMemory": 2, "models": standins("m")})
+    for tokens in range(1, 6):
+        await rig.chat("m", max_tokens=tokens)
+    rows = (await rig.get("/api/metrics/activity"))["data"]
+    assert [(row["id"], row["tokens"]["output_tokens"]) for row in rows] == [(5, 5), (4, 4)]
+    assert json.loads(base64.b64decode((await rig.get("/api/captures/4"))["req_body"]))["max_tokens"] == 4

@@ -3,6 +3,8 @@ import json
 import signal
 import socket
 import ssl
+import subprocess
+import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -158,3 +160,9 @@ def test_llama_swaps_command_line_serves_tls_and_watches_a_folder(tmp_path):
         served.wait_for_log("was reloaded")
         status, stream = served.call("POST", "/v1/chat/completions", chat_body("a", stream=True), tls=trust)
         assert served.url.startswith("https://") and (status, stream.count('"a "')) == (200, 3)
+
+
+def test_the_gateways_process_does_not_load_the_planner():
+    probe = "import sys, rigfit.gateway; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"rigfit.engines", "rigfit.checkpoints", "numpy", "huggingface_hub"} & set(loaded)

@@ -74,9 +74,9 @@ class Activity:
         row = ActivityRow._make(
             (call.timestamp, call.model, call.path, status, content_type, milliseconds, *counts, error, None)
         )
-        call.serial = self._recorded = self._recorded + 1
+        self._recorded += 1
         self._rows.append(row)
-        self._captures.add(call)
+        self._captures.add(self._recorded, call, encoding)
         if self._writer is None and (self._is_lasting or self._events.listeners):
             self._writer = self._loop.create_task(self._write_soon())
 
@@ -100,8 +100,8 @@ class Activity:
     async def capture(self, activity_id: int) -> bytes | None:
         """As JSON."""
         stored = await self.read(lambda store: store.captures.get(activity_id))
-        if call := self._captures.by_activity_id().get(activity_id):
-            return msgspec.json.encode(describe(call, self._config.secrets))
+        if capture := self._captures.by_activity_id().get(activity_id):
+            return msgspec.json.encode(describe(capture, self._config.secrets))
         return zlib.decompress(stored) if stored else None
 
     async def close(self) -> None:
@@ -136,10 +136,10 @@ class Activity:
             self._written = self._recorded
             keep = KEPT_ROWS if config.store_path else config.activity_rows
             ids = await self._in_thread(lambda store: store.activity.add(rows, keep, skipped))
-            for call in captured:
-                call.activity_id = ids[call.serial - first] if ids else 0
+            for capture in captured:
+                capture.activity_id = ids[capture.serial - first] if ids else 0
             if config.persist_captures and config.store_path and ids:
-                documents = [describe(call, config.secrets) for call in captured if call.captured]
+                documents = [describe(capture, config.secrets) for capture in captured]
                 await self._in_thread(lambda store: _persist(store, documents))
             for activity_id in ids if self._events.listeners else ():
                 self._events.publish("activity", {"id": activity_id})

@@ -35,9 +35,6 @@ class Call:
     first_byte_at = 0.0
     ended_at = 0.0
     error = ""
-    serial = 0  # among the recorded calls
-    activity_id = 0
-    captured = False
     task: asyncio.Task[Any] | None = None
     interruption: Failure | None = None
 
@@ -66,10 +63,10 @@ class Call:
         return call
 
     def header(self, name: bytes) -> str:
-        return _header(self.headers, name)
-
-    def reply_header(self, name: bytes) -> str:
-        return _header(self.reply_headers, name)
+        for own, value in self.headers:
+            if own.lower() == name:
+                return value.decode(errors="replace")
+        return ""
 
     @property
     def kept_whole(self) -> bool:
@@ -107,10 +104,3 @@ class Call:
 
     async def drain(self) -> None:
         await self.receiver.drain()
-
-
-def _header(headers: RawHeaders, wanted: bytes) -> str:
-    for name, value in headers:
-        if name.lower() == wanted:
-            return value.decode(errors="replace")
-    return ""

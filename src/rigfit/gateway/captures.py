@@ -8,61 +8,65 @@ from collections import deque
 from itertools import takewhile
 from typing import Any
 
+import msgspec
+
 from rigfit.config import mask
 from rigfit.gateway.call import Call, RawHeaders
 from rigfit.memory import MIB
 
 _SECRET_WORDS = ("authorization", "cookie", "api-key", "apikey", "token", "secret", "fleet-key")
-_BOOKKEEPING_BYTES = 3072  # a Call with the headers of both directions
+_BOOKKEEPING_BYTES = 3072  # mostly the headers of both directions
 _MAX_INFLATED_BYTES = 16 * MIB
+
+
+class Capture(msgspec.Struct, gc=False):
+    """Not the Call itself, which would keep the whole request and its connection alive."""
+
+    serial: int  # among the recorded calls
+    path: str
+    headers: RawHeaders
+    body: bytes
+    reply_headers: RawHeaders
+    reply: bytes | bytearray
+    encoding: str
+    size_bytes: int
+    activity_id: int = 0
 
 
 class Captures:
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
-        self._calls: deque[Call] = deque()
+        self._kept: deque[Capture] = deque()
         self._bytes = 0
 
-    def add(self, call: Call) -> None:
-        """The oldest make room. A call that leaves lets go of its bodies, whoever else still holds it."""
-        if not call.kept_whole:
-            call.kept = bytearray()
-        size = _size(call)
-        if size > self.limit_bytes:
-            _empty(call)
-        else:
-            call.captured = True
-            self._calls.append(call)
+    def add(self, serial: int, call: Call, encoding: str) -> None:
+        """The oldest make room."""
+        reply = call.kept if call.kept_whole else b""
+        size = len(call.body) + len(reply) + _BOOKKEEPING_BYTES
+        if size <= self.limit_bytes:
+            self._kept.append(
+                Capture(serial, call.path, call.headers, call.body, call.reply_headers, reply, encoding, size)
+            )
             self._bytes += size
-        while self._calls and self._bytes > self.limit_bytes:
-            oldest = self._calls.popleft()
-            self._bytes -= _size(oldest)
-            _empty(oldest)
+        while self._bytes > self.limit_bytes:
+            self._bytes -= self._kept.popleft().size_bytes
 
-    def since(self, serial: int) -> list[Call]:
-        return list(takewhile(lambda call: call.serial >= serial, reversed(self._calls)))
+    def since(self, serial: int) -> list[Capture]:
+        return list(takewhile(lambda capture: capture.serial >= serial, reversed(self._kept)))
 
-    def by_activity_id(self) -> dict[int, Call]:
-        return {call.activity_id: call for call in self._calls}
+    def by_activity_id(self) -> dict[int, Capture]:
+        return {capture.activity_id: capture for capture in self._kept}
 
 
-def _size(call: Call) -> int:
-    return len(call.body) + len(call.kept) + _BOOKKEEPING_BYTES
-
-
-def _empty(call: Call) -> None:
-    call.captured, call.body, call.kept = False, b"", bytearray()
-
-
-def describe(call: Call, secrets: frozenset[str]) -> dict[str, Any]:
+def describe(capture: Capture, secrets: frozenset[str]) -> dict[str, Any]:
     """The JSON encoder turns the bodies into base64."""
     return {
-        "id": call.activity_id,
-        "req_path": call.path,
-        "req_headers": shown_headers(call.headers, secrets),
-        "req_body": _masked(call.body, secrets),
-        "resp_headers": shown_headers(call.reply_headers, secrets),
-        "resp_body": _masked(inflated(bytes(call.kept), call.reply_header(b"content-encoding")), secrets),
+        "id": capture.activity_id,
+        "req_path": capture.path,
+        "req_headers": shown_headers(capture.headers, secrets),
+        "req_body": _masked(capture.body, secrets),
+        "resp_headers": shown_headers(capture.reply_headers, secrets),
+        "resp_body": _masked(inflated(bytes(capture.reply), capture.encoding), secrets),
     }
 
 
