@@ -13,6 +13,7 @@ from rigfit.config import Timeouts
 from rigfit.gateway import backend as backend_module
 from rigfit.gateway import connection
 from rigfit.gateway.backend import Backend
+from rigfit.gateway.call import Call
 from rigfit.gateway.failures import Failure
 from rigfit.gateway.fetching import fetch
 from rigfit.gateway.forwarding import Forwarding
@@ -346,3 +347,19 @@ async def test_idle_connections_make_way_on_a_backend_with_few_threads(start):
     rig = await start({"peers": {"p": {"proxy": url, "models": ["m"], "timeouts": {"responseHeader": 2}}}})
     assert await asyncio.gather(*(rig.chat("m") for _ in range(4))) == [(200, {})] * 4
     server.close()
+
+
+async def test_an_interruption_just_after_the_last_byte_leaves_the_clients_connection_open(fronting, monkeypatch):
+    def write_then_revoke(call, chunk):
+        has_room = write(call, chunk)
+        call.revoke("it crashed")
+        return has_room
+
+    write = Call.write
+    monkeypatch.setattr(Call, "write", write_then_revoke)
+    rig, _ = await fronting(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
+    reader, writer = await asyncio.open_connection("127.0.0.1", rig.port)
+    for _ in range(2):
+        writer.write(b'POST /v1/embeddings HTTP/1.1\r\nHost: x\r\nContent-Length: 13\r\n\r\n{"model":"m"}')
+        assert (await reader.readuntil(b"\r\n\r\nok")).startswith(b"HTTP/1.1 200")
+    writer.close()

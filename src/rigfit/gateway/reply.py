@@ -44,7 +44,17 @@ class Written(web.StreamResponse):
 class ClientReply:
     """A Receiver. The head waits for the first chunk only when the length is known, so both share a packet."""
 
-    __slots__ = ("_chunked", "_head", "_keep_alive", "_protocol", "_request", "_size", "_transport", "status")
+    __slots__ = (
+        "_chunked",
+        "_head",
+        "_keep_alive",
+        "_length",
+        "_protocol",
+        "_request",
+        "_size",
+        "_transport",
+        "status",
+    )
 
     def __init__(self, request: web.BaseRequest) -> None:
         self._request = request
@@ -54,10 +64,11 @@ class ClientReply:
         self._chunked = False
         self._head = b""
         self._size = 0
+        self._length: int | None = None
         self.status = 0  # until it has started
 
     def start(self, status: int, headers: Headers, length: int | None) -> None:
-        self.status = status
+        self.status, self._length = status, length
         lines = [_STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status]
         for name, value in headers:
             if name not in _NOT_PASSED:
@@ -92,6 +103,8 @@ class ClientReply:
 
     def cut(self) -> Written:
         """End it so that the client can tell that it is not whole."""
+        if self._size == self._length:  # it is whole after all, and the client may have sent its next request
+            return self.finish()
         self._send(b"")
         transport = self._transport
         if transport and not transport.is_closing() and (self._protocol.writing_paused or not self._is_http_11()):
