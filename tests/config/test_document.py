@@ -106,6 +106,11 @@ def test_data_that_another_writer_wrote_is_read_back(data):
     assert read(yaml.safe_dump(data, default_style='"')).plain() == data
 
 
+def test_json_may_write_an_emoji_as_two_escapes():
+    data = {"name": "🦙", "text": "\\ud83e\\udd99"}
+    assert read(json.dumps(data)).plain() == data
+
+
 _FRAGMENTS = [
     *("\n", "\n  ", "\n    ", ": ", "- ", "[", "]", "{", "}", ",", "'", '"', "|", ">", "#", "?", "!", "%", "\\", "\t"),
     *("&a ", "*a", "<<", "---", "!!int ", "models", "cmd", "macros", "a", "1", "${a}", "${PORT}", "${env.A}", "é"),

@@ -7,7 +7,7 @@ from rigfit.checkpoints import read_checkpoint
 from rigfit.hardware import describe
 from rigfit.planning.formats import format_support, native_families
 from rigfit.planning.speculation import Drafting, known_losses
-from rigfit.planning.speed import active_bytes
+from rigfit.planning.speed import TokenTraffic, active_bytes, tokens_per_s
 from rigfit.planning.words import model_name
 from tests.support.checkpoints import config_folder, llama_gguf
 from tests.support.commands import best_plan
@@ -91,3 +91,11 @@ def test_the_speed_range_holds_most_published_runs():
 )
 def test_a_model_is_named_after_its_file_or_repository(reference, name):
     assert model_name(reference) == name
+
+
+def test_few_cores_cap_the_speed_that_ram_allows():
+    def speeds(cores):
+        return tokens_per_s(TokenTraffic(32, False, (), ram_bytes=4e9, cpu_cores=cores))
+
+    assert speeds(16) == speeds(None)
+    assert speeds(2)[1] < speeds(16)[1] / 2

@@ -26,7 +26,7 @@ def command(
     Parameters
     ----------
     config
-        The config file: rigfit's or llama-swap's.
+        The config file: rigfit's or llama-swap's. Default: config.yaml.
     config_dir
         A folder whose *.yaml and *.yml files are merged with it.
     listen
@@ -43,7 +43,9 @@ def command(
         The certificate's private key.
     """
     if config is None and config_dir is None:
-        raise UsageError("There is no config to serve.", "Give --config FILE. `rigfit init` writes one.")
+        config = Path("config.yaml")
+        if not config.exists():
+            raise UsageError("There is no config to serve.", "Give --config FILE. `rigfit init` writes one.")
 
     from rigfit.config import read_hardware
     from rigfit.gateway import ConfigSource, Options, serve

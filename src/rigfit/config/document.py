@@ -4,6 +4,7 @@ llama-swap's YAML library is a port of libyaml, so libyaml's events give the sam
 lets the limits stop a hostile file at the event that passes them.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -20,6 +21,7 @@ from rigfit.memory import format_size
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
+_ESCAPES = re.compile(r"(\\u[dD][89abAB][\da-fA-F]{2}\\u[dD][c-fC-F][\da-fA-F]{2})|\\.")
 _EVENTS_AHEAD = 16
 _SMALLER = "Check that this is the right file, and that no alias repeats a large part many times."
 _SYNTAX_REMEDIES = {
@@ -43,6 +45,8 @@ def read_document(text: str, file: str, spent: limits.Spent) -> Document:
     if found := _UNPRINTABLE.search(text):
         cause = f"the control character U+{ord(found[0]):04X} cannot stand in YAML"
         raise ConfigError(cause, "Remove it, or save the file as UTF-8.", file, text.count("\n", 0, found.start()) + 1)
+    if text.lstrip().startswith("{"):  # JSON writes an emoji as two escapes, which YAML refuses
+        text = _ESCAPES.sub(lambda found: json.loads(f'"{found[1]}"') if found[1] else found[0], text)
     events = yaml.parse(text, _LOADER)
     try:
         for event in events:

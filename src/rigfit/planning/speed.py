@@ -6,6 +6,7 @@ The price is what keeps small, quantized and mixture-of-experts models far below
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import inf
 
 from rigfit.checkpoints import Checkpoint
 from rigfit.engines.engine import Assessment
@@ -21,13 +22,15 @@ class _Pace:
     expert_layer_seconds: float
     ram_bytes_per_s: float  # when the machine's own is unknown
     pcie_bytes_per_s: float
+    core_bytes_per_s: float  # of weights that one CPU core can unpack and multiply
 
 
 # The shares and prices bracket published single-stream runs (benchmarks/decode_speed.py). RAM runs from two channels
 # of DDR4-3200 to two of DDR5-5600, and the bus from PCIe 3.0 x16 to the 24 GB/s measured on 4.0 x16. Weights that are
 # fetched layer by layer have got as little as half of the bus (dphnAI/sonar#598).
-_SLOW = _Pace(0.8, 0.35, 0.5, 150e-6, 220e-6, 51e9, 12e9)
-_FAST = _Pace(0.95, 0.85, 0.95, 10e-6, 50e-6, 90e9, 24e9)
+# A core of an EPYC did 3 to 7 GB/s of Q8_0 in a generic build of llama.cpp; a native one may do twice that.
+_SLOW = _Pace(0.8, 0.35, 0.5, 150e-6, 220e-6, 51e9, 12e9, 2.5e9)
+_FAST = _Pace(0.95, 0.85, 0.95, 10e-6, 50e-6, 90e9, 24e9, 15e9)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +44,7 @@ class TokenTraffic:
     pcie_bytes: float = 0  # that the GPU fetches from RAM
     ram_bytes_per_s: float | None = None
     pcie_bytes_per_s: float | None = None
+    cpu_cores: int | None = None
 
 
 def tokens_per_s(traffic: TokenTraffic) -> tuple[float, float]:
@@ -48,9 +52,10 @@ def tokens_per_s(traffic: TokenTraffic) -> tuple[float, float]:
 
 
 def _token_seconds(traffic: TokenTraffic, pace: _Pace) -> float:
+    ram_rate = (traffic.ram_bytes_per_s or pace.ram_bytes_per_s) * pace.ram_share
     return (
         sum(size / (peak * pace.gpu_share) for size, peak in traffic.gpu_reads)
-        + traffic.ram_bytes / ((traffic.ram_bytes_per_s or pace.ram_bytes_per_s) * pace.ram_share)
+        + traffic.ram_bytes / min(ram_rate, (traffic.cpu_cores or inf) * pace.core_bytes_per_s)
         + traffic.pcie_bytes / ((traffic.pcie_bytes_per_s or pace.pcie_bytes_per_s) * pace.pcie_share)
         + max(traffic.layers, 1) * (pace.expert_layer_seconds if traffic.has_experts else pace.dense_layer_seconds)
     )
@@ -85,6 +90,7 @@ def decode_speed(checkpoint: Checkpoint, machine: Machine, assessment: Assessmen
         pcie_bytes=0 if assessment.host_computes or not gpus else from_host / assessment.tensor_parallel,
         ram_bytes_per_s=machine.ram_bandwidth_bytes_per_s,
         pcie_bytes_per_s=min(links, default=None),
+        cpu_cores=machine.cpu_cores,
     )
     slow, fast = tokens_per_s(traffic)
     return round(slow, 1), round(fast, 1)
