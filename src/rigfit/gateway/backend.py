@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from rigfit.config import Timeouts
 from rigfit.gateway.connection import Connection, NotDelivered, Receiver, Unreachable
 from rigfit.gateway.failures import Failure
+from rigfit.runtime.connector import LOOPBACKS
 
 _PLAIN_IDLE_SECONDS = 3  # vLLM (uvicorn) and llama-server (cpp-httplib) hang up after 5
 _PROBATION_SECONDS = 0.02
@@ -35,8 +36,7 @@ class Backend:
         self._base_path = parts.path.rstrip("/")
         self._port = parts.port or (443 if self.tls else 80)
         self._name = parts.hostname or "localhost"
-        # An engine may listen on either family, and the resolver often knows only one. A refusal costs no time.
-        self._addresses = ["127.0.0.1", "::1"] if self._name == "localhost" else [self._name]
+        self._addresses = list(LOOPBACKS) if self._name == "localhost" else [self._name]
         self._timeouts = timeouts
         self._keep_alive = keep_alive
         self._idle_seconds = min(timeouts.idle_connection or 3600, 3600 if self.tls else _PLAIN_IDLE_SECONDS)

@@ -14,6 +14,7 @@ from rigfit.config import Timeouts
 from rigfit.gateway.connection import Unreachable
 from rigfit.gateway.failures import Failure
 from rigfit.gateway.json_edit import Container
+from rigfit.runtime.connector import engine_connector
 
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
@@ -70,7 +71,7 @@ class Tunnel:
         pairs = (line.decode(errors="replace").partition(": ") for line in header_lines.splitlines())
         headers = CIMultiDict((name, value) for name, _, value in pairs if not name.lower().startswith("sec-websocket"))
         timeout = aiohttp.ClientTimeout(total=None, connect=timeouts.connect or None)
-        async with aiohttp.ClientSession(timeout=timeout) as session:
+        async with aiohttp.ClientSession(connector=engine_connector(), timeout=timeout) as session:
             try:
                 engine = await session.ws_connect(
                     URL(url, encoded=True),

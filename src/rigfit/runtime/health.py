@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import aiohttp
 from yarl import URL
 
+from rigfit.runtime.connector import LOOPBACKS
 from rigfit.runtime.process import Process
 from rigfit.runtime.tree import Effort, effort
 
@@ -39,15 +40,21 @@ async def ask(session: aiohttp.ClientSession, base_url: str, check_endpoint: str
     try:
         async with asyncio.timeout(_REPLY_SECONDS):
             if check_endpoint == "none":
-                url = URL(base_url)
-                _, writer = await asyncio.open_connection(url.host, url.port)
-                writer.close()
-                return Reply(200)
+                return await _knock(URL(base_url))
             async with session.get(f"{base_url.rstrip('/')}/{check_endpoint.lstrip('/')}") as response:
                 body = b"" if response.status == 200 else await response.content.read(_REPLY_BYTES)
                 return Reply(response.status, _progress(body))
     except (aiohttp.ClientError, OSError, ValueError):
         return Reply(None)
+
+
+async def _knock(url: URL) -> Reply:
+    for address in LOOPBACKS if url.host == "localhost" else (url.host,):
+        with suppress(OSError):
+            _, writer = await asyncio.open_connection(address, url.port)
+            writer.close()
+            return Reply(200)
+    return Reply(None)
 
 
 def _progress(body: bytes) -> str:

@@ -20,6 +20,7 @@ from rigfit.memory import Launch
 from rigfit.planning import Plan
 from rigfit.progress import Report
 from rigfit.runtime import LogBook, failures
+from rigfit.runtime.connector import engine_connector
 from rigfit.runtime.devices import Devices
 from rigfit.runtime.instance import Instance
 from rigfit.runtime.jobs import Explanation
@@ -51,8 +52,7 @@ async def launched(config: Config, entry: Entry, launch: Launch, inventory: Inve
     """When the block is left, the engine's processes have ended and its memory is back."""
     await reap_leftovers()
     logs, devices = LogBook(config, echo=False), Devices(None, living_pids)
-    connector = aiohttp.TCPConnector(force_close=True)
-    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
+    async with aiohttp.ClientSession(connector=engine_connector(), timeout=aiohttp.ClientTimeout()) as session:
         instance = Instance(entry, None, launch, logs, session)
         grace_seconds = min(entry.unload_timeout, _ABORT_GRACE_SECONDS)
         try:

@@ -13,6 +13,7 @@ from typing import Any
 import aiohttp
 
 from rigfit.errors import RigfitError
+from rigfit.runtime.connector import engine_connector
 from rigfit.tuning.speeds import Reply
 
 _CONNECT_SECONDS = 10
@@ -104,7 +105,7 @@ class Meter:
 async def metering(server: Server, clock: Callable[[], float] = time.perf_counter) -> AsyncIterator[Meter]:
     """A connection for each request, because llama-server closes its own after a stream without saying so."""
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        connector=engine_connector(),
         headers={"Accept-Encoding": "identity", **({"Authorization": f"Bearer {server.key}"} if server.key else {})},
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=server.silence_seconds),
         read_bufsize=_LONGEST_EVENT_BYTES,
