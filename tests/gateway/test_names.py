@@ -145,3 +145,16 @@ async def test_discovery_follows_its_rules_and_keeps_the_last_good_list(start, s
     assert (list(entries), entries["p/qwen-1"]["context_length"]) == (["p/fixed", "p/qwen-1"], 99)
     assert (await rig.get("/api/peers"))["peers"][0]["error"]
     assert peer.requests[0].headers["x-api-key"] == "k"
+
+
+async def test_a_name_from_ollamas_list_works_on_openais_routes(start):
+    rig = await start({"models": standins("m")})
+    (listed,) = (await rig.get("/api/tags"))["models"]
+    status, reply = await rig.chat(listed["name"])
+    assert (listed["name"], status, reply["model"]) == ("m:latest", 200, "m")
+    assert (await rig.chat("other:latest"))[0] == 404
+
+
+async def test_an_error_on_anthropics_route_has_its_shape_too(start):
+    status, reply = await (await start({})).call("POST", "/v1/messages", json={"model": "absent"})
+    assert (status, reply["type"], reply["error"]["type"]) == (404, "error", "invalid_request_error")

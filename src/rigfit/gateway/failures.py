@@ -48,8 +48,8 @@ class Failure(Exception):
         error = {"message": self.message, "type": self.kind, "param": None, "code": self.code}
         return {"src": COMPATIBLE_NAME, "error": error}
 
-    def as_response(self, accept: str) -> web.Response:
-        response = self._in_format(accept if self.status != 429 and "application/json" not in accept else "")
+    def as_response(self, accept: str, path: str = "") -> web.Response:
+        response = self._in_format(accept if self.status != 429 and "application/json" not in accept else "", path)
         response.set_status(self.status)
         if self.status == 401:
             response.headers["WWW-Authenticate"] = f'Basic realm="{COMPATIBLE_NAME}"'
@@ -57,13 +57,17 @@ class Failure(Exception):
             response.headers["Retry-After"] = str(math.ceil(self.retry_after))
         return response
 
-    def _in_format(self, accept: str) -> web.Response:
+    def _in_format(self, accept: str, path: str) -> web.Response:
         if "text/plain" in accept:
             return web.Response(text=f"{COMPATIBLE_NAME}: {self.message}")
         if "text/html" in accept:
             page = f"<!doctype html><title>{self.status}</title><pre>{html.escape(self.message)}</pre>"
             return web.Response(text=page, content_type="text/html")
-        return json_response(self.as_json())
+        return json_response(self.as_json() | ({"type": "error"} if is_anthropic(path) else {}))
+
+
+def is_anthropic(path: str) -> bool:
+    return path.startswith(("/v1/messages", "/v/messages"))
 
 
 def json_response(document: Any, status: int = 200) -> web.Response:

@@ -24,7 +24,7 @@ class LoadingReply:
         self.begun = False
         self._reply = reply
         self._model = model
-        self._anthropic = path.endswith("/messages")
+        self._anthropic = is_anthropic(path)
         self._as_text = as_text
         self._position = position
         self._last_position: int | None = None

@@ -3,6 +3,7 @@
 import difflib
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from rigfit.config import Config, Entry, Selector
@@ -75,6 +76,9 @@ class Names:
             return self._select(pinned, self._config.selectors[pinned])
         choice = self._choices.get(pinned)
         if choice is None:
+            if name.endswith(":latest") and name.count(":latest") == 1:  # as Ollama's list gave it to the client
+                with suppress(Failure):
+                    return self.resolve(name.removesuffix(":latest"))
             raise self.unknown(name, "no router for requested model")
         return choice
 

@@ -88,7 +88,7 @@ class Server:
                 response = await self._route(request)
             except Failure as failure:
                 failure.message = self._gateway.logs.masked(failure.message)
-                response = failure.as_response(request.headers.get("Accept", ""))
+                response = failure.as_response(request.headers.get("Accept", ""), request.rel_url.raw_path)
             except ConnectionError:
                 raise  # the client left
             except Exception as bug:

@@ -55,7 +55,6 @@ class Lease:
         "progress",
         "served_name",
         "url",
-        "waited_seconds",
     )
 
     def __init__(self, model: str, endpoint: Endpoint, on_release: "Callable[[Lease, float | None], None]") -> None:
@@ -63,7 +62,6 @@ class Lease:
         self.url = endpoint.url
         self.served_name = endpoint.served_name
         self.private_paths = endpoint.private_paths
-        self.waited_seconds = 0.0
         self.on_revoke: Callable[[str], None] | None = None
         self.progress: Callable[[], int] | None = None
         self._on_release: Callable[[Lease, float | None], None] | None = on_release

@@ -129,20 +129,18 @@ class Supervisor:
         """Wait for the model. Raises Refusal."""
         if lease := self.try_acquire(model):
             return lease
-        request, began = next(self._requests), time.monotonic()
+        request = next(self._requests)
         answer: asyncio.Future[Lease] = asyncio.get_running_loop().create_future()
         self._answers[request] = answer
         self._send(events.Requested(request, model, no_evict))
         try:
-            lease = await answer
+            return await answer
         except asyncio.CancelledError:
             if self._answers.pop(request, None):
                 self._send(events.Abandoned(request, model))
             elif not answer.cancelled() and answer.exception() is None:
                 answer.result().release()
             raise
-        lease.waited_seconds = time.monotonic() - began
-        return lease
 
     async def borrow(self, name: str, claim: Claim | None) -> Lease:
         """Make room for processes that someone else runs, and keep it until the Lease is released.
