@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from rigfit.gateway.connection import Headers
-from rigfit.gateway.failures import COMPATIBLE_NAME, Failure
+from rigfit.gateway.failures import COMPATIBLE_NAME, Failure, is_anthropic
 from rigfit.gateway.reply import EVENT_STREAM, ClientReply
 
 _GRACE_SECONDS = 0.02  # a refusal that comes at once keeps its own status

@@ -19,13 +19,14 @@ class Alternatives:
 
 
 def alternatives(entry: Entry, plan: Plan, inventory: Inventory) -> Alternatives:
-    """A written command is taken as if its checkpoint were declared, on the same engine and GPUs."""
+    """A written command is taken as if its checkpoint were declared, on the same engine and GPUs and at its context."""
     if plan.facts is None or plan.facts.embeddings:
         return Alternatives()
     if entry.wish:
         wish = replace(entry.wish, candidates=(plan.reference,) if plan.reference else entry.wish.candidates)
     else:
-        wish = Wish((plan.facts.reference,), engine=plan.engine, context="max", devices=plan.gpus)
+        own_context = (plan.fit and plan.fit.context) or plan.facts.context_limit
+        wish = Wish((plan.facts.reference,), engine=plan.engine, context=own_context, devices=plan.gpus)
 
     def planned(changed: Wish) -> Plan:
         return inventory.plan(Entry(entry.id, wish=replace(changed, save_conversations=False), span=entry.span))

@@ -48,7 +48,7 @@ function absent(id, entry) {
   const back = h("a", { href: route("models") }, "See all models");
   return h(
     "div.card",
-    entry ? empty(`No host that is up has ${id} here`, back) : empty(`The config has no model ${id}`, back),
+    entry ? empty(`The host of ${id} is down`, back) : empty(`The config has no model ${id}`, back),
   );
 }
 
