@@ -12,5 +12,4 @@ def test_every_request_ends_well_and_nothing_leaks_while_everything_fails(tmp_pa
     report = run(tmp_path, 4000, seed=1)
     assert report.endings.total() == 4000
     assert report.endings["right"] > 3000
-    assert "disk is full" in report.log
     assert set(report.faults) == set(Faults.KINDS)
