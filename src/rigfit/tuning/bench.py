@@ -1,6 +1,6 @@
 """A bench: one Row for each prompt length and concurrency, and the change since the previous engine build."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
 from typing import Any
@@ -95,7 +95,7 @@ async def _row(driver: Driver, cell: Cell, on_round: Callable[[Cell, int], None]
 
 def summarise(cell: Cell, rounds: Sequence[Round], *, cached: bool = False) -> Row:
     replies = [reply for replies in rounds for reply in replies]
-    by_round = (
+    by_round: tuple[Iterable[float | None], ...] = (
         map(speeds.ttft, rounds),
         (speeds.prefill_speed(replies, with_cached=cached) for replies in rounds),
         map(speeds.decode_speed, rounds),
