@@ -73,7 +73,7 @@ def command(
 
 
 def entry_named(config: Config, name: str) -> Entry:
-    entry = config.models.get(config.aliases.get(name, name))
+    entry = config.entry(name)
     if entry is None:
         import difflib
 

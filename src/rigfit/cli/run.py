@@ -52,7 +52,7 @@ def command(
     if json and prompt is None:
         raise UsageError("--json prints one answer.", "Give --prompt too.")
     loaded = load_config(config) if config else Config()
-    entry = loaded.models.get(loaded.aliases.get(model or "", model or ""))
+    entry = loaded.entry(model or "")
     if entry is None:
         wish = wish_from([model or FIRST_MODEL], engine=engine or (None if model else "llama.cpp"), context=context)
         entry = replace(entry_for(wish), port=loaded.start_port, proxy="http://127.0.0.1:${PORT}")

@@ -84,6 +84,11 @@ class Entry:
     line: int | None = field(default=None, compare=False)
 
     @property
+    def homes(self) -> tuple[str, ...]:
+        """The hosts that may run its engine, the preferred first. Empty: wherever it fits."""
+        return self.span[:1] or self.hosts
+
+    @property
     def kind(self) -> Literal["written", "declared", "external"]:
         return "declared" if self.wish else "written" if self.argv else "external"
 
@@ -230,3 +235,7 @@ class Config:
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # each ${env.NAME} that it used
     secrets: frozenset[str] = field(default=frozenset(), repr=False)  # values that must never be shown
     findings: tuple[Finding, ...] = field(default=(), compare=False)
+
+    def entry(self, name: str) -> Entry | None:
+        """By ID or alias."""
+        return self.models.get(self.aliases.get(name, name))

@@ -35,7 +35,7 @@ def stock_up(config: Config, host: str, before: Stock, report: Report, say: Tell
                 raise RigfitError(f"{entry.id}: {failure.cause}", failure.remedy + where) from None
             plan = inventory.plan(entry)  # a written command is the judge of its own files; a span needs the others
         too_large = plan.fit is not None and plan.fit.verdict == "no"
-        if too_large and not (entry.hosts or entry.span) and len(config.hosts) > 1:
+        if too_large and not entry.homes and len(config.hosts) > 1:
             say(f"{entry.id} does not fit here, so it is left to the other hosts")
             continue
         stocked = models[entry.id] = Stocked(_fingerprint(entry, plan), _proof(plan))
@@ -55,7 +55,7 @@ def changes_since(stock: Stock, config: Config, host: str) -> Iterator[str]:
 
 def _entries(config: Config, host: str) -> Iterator[Entry]:
     for entry in config.models.values():
-        if entry.kind != "external" and host in (entry.span[:1] or entry.hosts or (host,)):
+        if entry.kind != "external" and host in (entry.homes or (host,)):
             yield entry
 
 

@@ -99,7 +99,7 @@ class Names:
 
     def here(self, name: str) -> Choice:
         """By ID or alias, on this host alone."""
-        entry = self._config.models.get(self._config.aliases.get(name, name))
+        entry = self._config.entry(name)
         if entry is None or not self._supervisor.belongs_here(entry):
             raise Failure(404, f"{name[:_LONGEST_NAME_SHOWN]!r} does not run on this host", untouched=True)
         return self._choices[name]._replace(spread=False)

@@ -32,8 +32,8 @@ def place(entry: Entry, hosts: Mapping[str | None, Inventory]) -> dict[str | Non
     Without `hosts:` those are the hosts where it fits, a slow fit last; failing that, those where it cannot be
     judged; failing that, all of them, so that each can say what it lacks.
     """
-    if named := entry.hosts or entry.span[:1]:
-        return {host: hosts[host].plan(entry) for host in named}
+    if entry.homes:
+        return {host: hosts[host].plan(entry) for host in entry.homes}
     plans = {host: inventory.plan(entry) for host, inventory in hosts.items()}
     fitting = [host for host, plan in plans.items() if plan.fit and not plan.fails]
     fitting.sort(key=lambda host: (not plans[host].gpus, plans[host].has("offload-is-slow")))

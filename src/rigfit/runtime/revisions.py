@@ -46,8 +46,7 @@ class Revisions:
         return entry.id in self._current and self._current[entry.id][1] == self._recipe(entry)
 
     def belongs_here(self, entry: Entry) -> bool:
-        hosts = entry.span[:1] or entry.hosts
-        return self.host is None or not hosts or self.host in hosts
+        return self.host is None or not entry.homes or self.host in entry.homes
 
     @property
     def _host(self) -> Host:

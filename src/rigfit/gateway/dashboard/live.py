@@ -102,7 +102,7 @@ def _model(gateway: Gateway, entry: Entry) -> dict[str, Any]:
         "kind": entry.kind,
         "aliases": entry.aliases,
         "keep": entry.keep,
-        "hosts": entry.span[:1] or entry.hosts,
+        "hosts": entry.homes,
         "chats": not (can.embeddings or can.reranker) and "text" in (can.outputs or ("text",)),
         "plannable": bool(entry.wish or (plan and plan.facts)),
         "troubles": sum(finding.severity != "note" for finding in plan.findings) if plan else 0,

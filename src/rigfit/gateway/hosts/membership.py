@@ -88,7 +88,7 @@ class Membership:
     def listed(self, model: str) -> Sequence[str] | None:
         """Its `hosts:`. None when only other hosts' configs have it."""
         entry = self._supervisor.config.models.get(model)
-        return None if entry is None else entry.span[:1] or entry.hosts
+        return None if entry is None else entry.homes
 
     def tiers(self, model: str) -> list[list[str]]:
         return choose(model, self.listed(model), self.roster.views)
@@ -135,7 +135,7 @@ class Membership:
     def _model_offer(self, entry: Entry) -> ModelOffer:
         supervisor, state = self._supervisor, self._supervisor.state(entry.id)
         plan = supervisor.plan(entry.id)
-        floats = not (entry.hosts or entry.span)
+        floats = not entry.homes
         return ModelOffer(
             state=state,
             standing=Standing.of(plan) if plan or self._surveyed else Standing.PENDING,

@@ -105,7 +105,7 @@ async def _read(gateway: Gateway, request: web.BaseRequest, kind: type[_Request]
 
 
 def _listed(gateway: Gateway, name: str) -> Listed | None:
-    if entry := gateway.config.models.get(gateway.config.aliases.get(name, name)):
+    if entry := gateway.config.entry(name):
         return local_model(gateway, entry, name)
     return next((listed for listed in list_models(gateway) if listed["id"] == name), None)
 

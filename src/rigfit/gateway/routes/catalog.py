@@ -26,7 +26,7 @@ async def _models(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Res
 async def _model(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.Response:
     await gateway.reported.ask_ready_models()
     name, config = unquote(rest), gateway.config
-    if entry := config.models.get(config.aliases.get(name, name)):
+    if entry := config.entry(name):
         return json_response(local_model(gateway, entry, name))
     for listed in list_models(gateway):
         if listed["id"] == name:
