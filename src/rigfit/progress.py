@@ -1,5 +1,6 @@
 """How long work (a download, a conversion, an install) reports on itself, whoever is watching."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -18,3 +19,15 @@ Report = Callable[[Step], None]
 
 def unreported(step: Step) -> None:
     """The Report for callers that show nothing."""
+
+
+def throttled(report: Report, seconds: float) -> Report:
+    """Passes on each title's Steps at most this often, and always its last."""
+    passed: dict[str, float] = {}
+
+    def pass_on(step: Step) -> None:
+        if time.monotonic() >= passed.get(step.title, 0) + seconds or step.done_bytes == step.total_bytes:
+            passed[step.title] = time.monotonic()
+            report(step)
+
+    return pass_on

@@ -18,7 +18,7 @@ from rigfit.deploy.landing import MARK
 from rigfit.deploy.manifest import Environment, Stock, login_settings
 from rigfit.deploy.site import Release, Site
 from rigfit.errors import RigfitError
-from rigfit.progress import Step
+from rigfit.progress import Step, throttled
 
 _CLEAN_UP_SECONDS = 5
 _STEP_SECONDS = 0.2
@@ -33,7 +33,6 @@ class Line:
         os.dup2(2, 1)  # a library that prints must not be taken for us
         self._writing = threading.Lock()
         self._accepted = threading.Event()
-        self._stepped: dict[str, float] = {}
 
     def open(self) -> None:
         for work in (self._beat, self._listen):
@@ -51,9 +50,7 @@ class Line:
         self.send(warn=text)
 
     def report(self, step: Step) -> None:
-        if time.monotonic() > self._stepped.get(step.title, 0) + _STEP_SECONDS or step.done_bytes == step.total_bytes:
-            self._stepped[step.title] = time.monotonic()
-            self.send(step=step.title, done_bytes=step.done_bytes, total_bytes=step.total_bytes)
+        self.send(step=step.title, done_bytes=step.done_bytes, total_bytes=step.total_bytes)
 
     def confirm(self) -> None:
         self.send(proved=True)
@@ -97,7 +94,8 @@ def _install(site: Site, own: Release, login: dict[str, str], line: Line) -> dic
     config, good = site.config(own, login), site.linked("good")
     line.secrets |= config.secrets
     before = good.stock() if good else Stock()
-    own.save("stock", stock_up(config, own.manifest().host, before, line.report, line.say, line.warn))
+    report = throttled(line.report, _STEP_SECONDS)
+    own.save("stock", stock_up(config, own.manifest().host, before, report, line.say, line.warn))
     return _switch(site, own, login, line)
 
 

@@ -3,10 +3,16 @@
 from typing import Any
 from urllib.parse import quote
 
+from aiohttp import web
+
 from rigfit.gateway.failures import Failure
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.hosts.remote import call_host, call_hosts
 from rigfit.gateway.names import Choice
+
+
+def is_for_the_fleet(gateway: Gateway, request: web.BaseRequest) -> bool:
+    return not (request.query.get("host") or gateway.gatekeeper.comes_from_a_host(request))
 
 
 async def load(gateway: Gateway, choice: Choice, keep_alive: float | None = None) -> str | None:

@@ -23,9 +23,7 @@ def plain(text: str) -> Markdown:
 def prose(text: str) -> Markdown:
     """rigfit's messages put flags and keys between backticks, and those stay code."""
     parts = _CODE_SPAN.split(_one_line(text))
-    return Markdown(
-        "".join(code(part) if index % 2 else _SIGNS.sub(r"\\\g<0>", part) for index, part in enumerate(parts))
-    )
+    return Markdown("".join(code(part) if index % 2 else plain(part) for index, part in enumerate(parts)))
 
 
 def code(text: str) -> Markdown:

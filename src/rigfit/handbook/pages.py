@@ -13,6 +13,7 @@ from typing import Any
 import jinja2
 from jinja2.runtime import Context
 
+from rigfit.client import DEFAULT_URL
 from rigfit.config import MemoryRouter, mask
 from rigfit.engines import ENGINES
 from rigfit.handbook import markdown, tables
@@ -24,7 +25,6 @@ from rigfit.planning import formats, speculation, words
 
 _TOPICS = ("README", "reference", "engines", "deployment", "memory", "speculation", "quantization")
 _COMMAND_WIDTH = 96
-_USUAL_URL = "http://127.0.0.1:8080"
 
 _Key = tuple[str, str]
 """A page's template, and the host or model that it is about."""
@@ -43,7 +43,7 @@ def compose(installation: Installation, config_name: str, taken: Collection[str]
         "installation": installation,
         "config": config,
         "config_file": shlex.quote(config_name),
-        "url": next((host.url.rstrip("/") for host in config.hosts.values() if host.url), _USUAL_URL),
+        "url": next((host.url.rstrip("/") for host in config.hosts.values() if host.url), DEFAULT_URL),
         "shares_by_memory": isinstance(config.router, MemoryRouter),
         "diagram": list(topology(installation, hide)),
     }

@@ -4,7 +4,7 @@ import asyncio
 import os
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -93,10 +93,7 @@ async def _until_ready(running: Running, worker: Worker, limit_seconds: float) -
 async def _is_ready(running: Running, worker: Worker) -> bool:
     if worker.ready_line:
         return any(worker.ready_line in line for line in running.process.output.lines())
-    with suppress(OSError):
-        (await asyncio.open_connection(running.post.address, running.post.port))[1].close()
-        return True
-    return False
+    return await health.accepts_connections(running.post.address, running.post.port)
 
 
 class Crew:

@@ -40,7 +40,8 @@ async def ask(session: aiohttp.ClientSession, base_url: str, check_endpoint: str
     try:
         async with asyncio.timeout(_REPLY_SECONDS):
             if check_endpoint == "none":
-                return await _knock(URL(base_url))
+                url = URL(base_url)
+                return Reply(200 if await accepts_connections(url.host, url.port) else None)
             async with session.get(f"{base_url.rstrip('/')}/{check_endpoint.lstrip('/')}") as response:
                 body = b"" if response.status == 200 else await response.content.read(_REPLY_BYTES)
                 return Reply(response.status, _progress(body))
@@ -48,13 +49,13 @@ async def ask(session: aiohttp.ClientSession, base_url: str, check_endpoint: str
         return Reply(None)
 
 
-async def _knock(url: URL) -> Reply:
-    for address in LOOPBACKS if url.host == "localhost" else (url.host,):
+async def accepts_connections(host: str | None, port: int | None) -> bool:
+    for address in LOOPBACKS if host == "localhost" else (host,):
         with suppress(OSError):
-            _, writer = await asyncio.open_connection(address, url.port)
+            _, writer = await asyncio.open_connection(address, port)
             writer.close()
-            return Reply(200)
-    return Reply(None)
+            return True
+    return False
 
 
 def _progress(body: bytes) -> str:

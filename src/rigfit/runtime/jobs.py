@@ -1,6 +1,5 @@
 """The work that the planning process does. Each job is a frozen value that crosses to it pickled."""
 
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from rigfit.config import Config, Entry
 from rigfit.hardware import Machine
 from rigfit.memory import Claim, Launch, Share, Worker
 from rigfit.planning import Plan
-from rigfit.progress import Step
+from rigfit.progress import Step, throttled
 
 if TYPE_CHECKING:
     from rigfit.inventory import Inventory
@@ -64,14 +63,7 @@ class Preparation:
     entry: Entry
 
     def run(self, setting: Setting, emit: Emit) -> None:
-        sent: dict[str, float] = {}
-
-        def report(step: Step) -> None:
-            if time.monotonic() >= sent.get(step.title, 0) + _STEP_SECONDS or step.done_bytes == step.total_bytes:
-                sent[step.title] = time.monotonic()
-                emit(step)
-
-        emit(setting.inventory().prepare(self.entry, report))
+        emit(setting.inventory().prepare(self.entry, throttled(emit, _STEP_SECONDS)))
 
 
 @dataclass(frozen=True, slots=True)

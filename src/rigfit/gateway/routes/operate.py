@@ -11,7 +11,7 @@ from rigfit.gateway.access import refuse_planted_link
 from rigfit.gateway.failures import Failure, json_response
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.hosts.remote import call_hosts
-from rigfit.gateway.operations import load, unload
+from rigfit.gateway.operations import is_for_the_fleet, load, unload
 from rigfit.gateway.routing import Route
 from rigfit.runtime import ModelStatus
 
@@ -22,14 +22,10 @@ async def _running(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Re
     entries = sorted(gateway.config.models.values(), key=lambda entry: entry.id)
     running = [entry for entry in entries if gateway.supervisor.state(entry.id) not in ("stopped", "sleeping")]
     described = [_describe(gateway, entry) for entry in running]
-    if gateway.fleet.has_others and _is_for_the_fleet(gateway, request):
+    if gateway.fleet.has_others and is_for_the_fleet(gateway, request):
         answers = await call_hosts(gateway.fleet, gateway.fleet.roster.links, "GET", "/running")
         described += [model for answer in answers.values() if isinstance(answer, dict) for model in answer["running"]]
     return json_response({"running": described})
-
-
-def _is_for_the_fleet(gateway: Gateway, request: web.BaseRequest) -> bool:
-    return not (request.query.get("host") or gateway.gatekeeper.comes_from_a_host(request))
 
 
 def _describe(gateway: Gateway, entry: Entry) -> dict[str, object]:
@@ -62,24 +58,24 @@ async def _status(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Res
 
 async def _unload_by_link(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
     refuse_planted_link(request)
-    await unload(gateway, None, everywhere=_is_for_the_fleet(gateway, request))
+    await unload(gateway, None, everywhere=is_for_the_fleet(gateway, request))
     return web.Response(text="OK")
 
 
 async def _unload_all(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
-    unreached = await unload(gateway, None, everywhere=_is_for_the_fleet(gateway, request))
+    unreached = await unload(gateway, None, everywhere=is_for_the_fleet(gateway, request))
     return json_response(_DONE | ({"unreached": unreached} if unreached else {}))
 
 
 async def _unload(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.Response:
     model = gateway.names.local_id(unquote(rest))
-    unreached = await unload(gateway, model, everywhere=_is_for_the_fleet(gateway, request))
+    unreached = await unload(gateway, model, everywhere=is_for_the_fleet(gateway, request))
     return web.Response(text="\n".join(["OK", *unreached.values()]))
 
 
 async def _load(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.Response:
     model = gateway.names.local_id(unquote(rest))
-    choice = gateway.names.anywhere(model) if _is_for_the_fleet(gateway, request) else gateway.names.here(model)
+    choice = gateway.names.anywhere(model) if is_for_the_fleet(gateway, request) else gateway.names.here(model)
     try:
         keep_alive = float(request.query["keep_alive"]) if "keep_alive" in request.query else None
     except ValueError:

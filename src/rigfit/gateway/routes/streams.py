@@ -11,6 +11,7 @@ from rigfit.gateway.failures import Failure
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.hosts.remote import pass_to_host
 from rigfit.gateway.listing import model_states
+from rigfit.gateway.operations import is_for_the_fleet
 from rigfit.gateway.reply import EVENT_STREAM
 from rigfit.gateway.routing import Route
 from rigfit.runtime import LogStream
@@ -35,8 +36,7 @@ def _log_named(gateway: Gateway, name: str) -> LogStream:
 def _keeper_of(gateway: Gateway, request: web.BaseRequest, name: str) -> str | None:
     """The other host that has a model's log, unless the request says which host it means."""
     model = gateway.config.aliases.get(name, name)
-    settled = request.query.get("host") or gateway.gatekeeper.comes_from_a_host(request)
-    return gateway.fleet.home(model) if model in gateway.config.models and not settled else None
+    return gateway.fleet.home(model) if model in gateway.config.models and is_for_the_fleet(gateway, request) else None
 
 
 async def _logs(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.StreamResponse:
