@@ -22,7 +22,8 @@ _DESCRIBED_EXCESS = 1.1
 def stock_up(config: Config, host: str, before: Stock, report: Report, say: Tell, warn: Tell) -> Stock:
     """Raises for a new or changed model that cannot run. One that is unchanged and cannot is no reason to stop."""
     inventory, models = Inventory(config, host=host), {}
-    _compare(probe(living_pids()), inventory.machine, say, warn)
+    machine = inventory.machine
+    _compare(machine if machine.probed else probe(living_pids()), machine, say, warn)
     for entry in config.models.values():
         if host in entry.span[1:]:
             inventory.engine_of(entry, inventory.plan(entry).engine or "llama.cpp", report)

@@ -132,11 +132,11 @@ class Switch:
         self._say(f"switched to release {target.name}")
         same_code = good and good.manifest().code == target.manifest().code
         before, proved = good.stock().models if good and same_code else {}, []
-        spans = {entry.id: entry.span for entry in self._site.config(target, self._login).models.values()}
+        entries = self._site.config(target, self._login).models
         for model, stocked in target.stock().models.items():
             if stocked == before.get(model):
                 continue
-            if absent := set(spans[model]) & _hosts_down(gateway):
+            if (span := entries[model].span) and (absent := set(span) & _hosts_down(gateway)):
                 self._warn(f"{model} was not tried, because {', '.join(sorted(absent))} is down")
                 continue
             self._say(f"trying {model}")

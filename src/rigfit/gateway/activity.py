@@ -37,7 +37,7 @@ class Activity:
         self._events = events
         self._captures = Captures(config.capture_bytes)
         self._rows = _queue(config)
-        self._recorded = self._written = 0  # counts of calls; those that fell out of the queue count as written
+        self.recorded = self._written = 0  # counts of calls; those that fell out of the queue count as written
         self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="activity")
         self._writer: asyncio.Task[None] | None = None
@@ -74,9 +74,9 @@ class Activity:
         row = ActivityRow._make(
             (call.timestamp, call.model, call.path, status, content_type, milliseconds, *counts, error, None)
         )
-        self._recorded += 1
+        self.recorded += 1
         self._rows.append(row)
-        self._captures.add(self._recorded, call, encoding)
+        self._captures.add(self.recorded, call, encoding)
         if self._writer is None and (self._is_lasting or self._events.listeners):
             self._writer = self._loop.create_task(self._write_soon())
 
@@ -130,10 +130,10 @@ class Activity:
             rows, config = list(self._rows), self._config
             if not rows:
                 return
-            first = self._recorded - len(rows) + 1
+            first = self.recorded - len(rows) + 1
             captured, skipped = self._captures.since(first), first - 1 - self._written
             self._rows.clear()
-            self._written = self._recorded
+            self._written = self.recorded
             keep = KEPT_ROWS if config.store_path else config.activity_rows
             ids = await self._in_thread(lambda store: store.activity.add(rows, keep, skipped))
             for capture in captured:

@@ -2,14 +2,12 @@
 
 import asyncio
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from time import time
 from typing import Any, NamedTuple
 
 from rigfit.hardware import sample_gpus, sample_host
 
 _KEPT_SECONDS = 3600
-_SAMPLER = ThreadPoolExecutor(1, "performance")  # psutil measures CPU use since the same thread's last call
 
 
 class Sample(NamedTuple):
@@ -44,7 +42,7 @@ class Performance:
         return list(self._samples)
 
     async def _sample(self) -> None:
-        sample = await asyncio.get_running_loop().run_in_executor(_SAMPLER, _take_sample)
+        sample = await asyncio.to_thread(_take_sample)
         self._samples.append(sample)
         while self._samples[0].at < sample.at - _KEPT_SECONDS:
             self._samples.popleft()

@@ -13,11 +13,9 @@ from aiohttp import web
 from rigfit import __version__
 from rigfit.config import Entry
 from rigfit.gateway.broadcast import Send, Unsubscribe
-from rigfit.gateway.call import Call
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.operations import gather
 from rigfit.gateway.reply import EVENT_STREAM
-from rigfit.gateway.usage import Usage
 from rigfit.planning.printable import masked
 
 _TICK_SECONDS = 1.0
@@ -29,8 +27,6 @@ async def follow(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Stre
     def subscribe(send: Send) -> Iterator[Unsubscribe]:
         feed = _Feed(gateway, send)
         yield gateway.supervisor.subscribe(lambda model: feed.news.set())
-        gateway.activity.observers.append(feed.count)
-        yield lambda: gateway.activity.observers.remove(feed.count)
         yield asyncio.create_task(feed.run()).cancel
 
     return await gateway.events.follow(request, EVENT_STREAM, subscribe)
@@ -41,10 +37,6 @@ class _Feed:
         self.news = asyncio.Event()
         self._gateway = gateway
         self._send = send
-        self._finished = 0
-
-    def count(self, call: Call, usage: Usage) -> None:
-        self._finished += 1
 
     async def run(self) -> None:
         """`catalog` is sent when it changes. `status` is sent at every tick, so silence means a lost connection."""
@@ -53,7 +45,7 @@ class _Feed:
             self.news.clear()
             if (catalog := _catalog(gateway)) != sent:
                 self._publish(b"catalog", sent := catalog)
-            status = {"hosts": await _hosts(gateway), "now": time(), "finished": self._finished}
+            status = {"hosts": await _hosts(gateway), "now": time(), "finished": gateway.activity.recorded}
             self._publish(b"status", status | _requests(gateway))
             await asyncio.sleep(_LEAST_PAUSE_SECONDS)
             with suppress(TimeoutError):
@@ -101,7 +93,6 @@ def _model(gateway: Gateway, entry: Entry) -> dict[str, Any]:
         "description": entry.description,
         "kind": entry.kind,
         "aliases": entry.aliases,
-        "keep": entry.keep,
         "hosts": entry.homes,
         "chats": not (can.embeddings or can.reranker) and "text" in (can.outputs or ("text",)),
         "plannable": bool(entry.wish or (plan and plan.facts)),

@@ -42,7 +42,6 @@ def sweep(question: Question, setting: Setting, references: References) -> Itera
         "concurrencies": concurrencies,
         "start": {"context": contexts[column], "concurrency": concurrencies[row]},
         "devices": {pool.name: inventory.machine.device_of(pool.name) for pool in inventory.machine.pools},
-        "id": entry.id,
         "variant": mask(chosen.reference, secrets),
         "variants": [_variant(plan, secrets) for plan in variants],
     }
