@@ -16,6 +16,7 @@ from rigfit.config import Config
 from rigfit.errors import RigfitError
 from rigfit.hardware import Machine
 from rigfit.runtime import Supervisor
+from rigfit.runtime.connector import engine_session
 
 _GOODBYES = ("/bye", "/exit", "/quit")
 
@@ -106,7 +107,7 @@ class Chat:
         body |= {} if temperature is None else {"temperature": temperature}
         url = f"{lease.url}/v1/chat/completions"
         try:
-            async with aiohttp.request("POST", url, json=body, timeout=aiohttp.ClientTimeout()) as response:
+            async with engine_session() as session, session.post(url, json=body) as response:
                 if response.status != 200:
                     raise _engine_error(await response.text())
                 async for line in response.content:

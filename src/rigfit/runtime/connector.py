@@ -24,3 +24,8 @@ class _Resolver(aiohttp.ThreadedResolver):
 def engine_connector() -> aiohttp.TCPConnector:
     """No connection is kept: each would hold one of llama-server's few threads."""
     return aiohttp.TCPConnector(force_close=True, limit=0, resolver=_Resolver())
+
+
+def engine_session() -> aiohttp.ClientSession:
+    """With no time limit."""
+    return aiohttp.ClientSession(connector=engine_connector(), timeout=aiohttp.ClientTimeout())

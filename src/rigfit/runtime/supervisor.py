@@ -16,7 +16,7 @@ from rigfit.hardware import Machine
 from rigfit.memory import Claim, Share
 from rigfit.planning import Plan
 from rigfit.progress import Report
-from rigfit.runtime.connector import engine_connector
+from rigfit.runtime.connector import engine_session
 from rigfit.runtime.crew import Neighbours, Post, Running, own_worker
 from rigfit.runtime.devices import Devices
 from rigfit.runtime.guests import Guest
@@ -87,7 +87,7 @@ class Supervisor:
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(connector=engine_connector(), timeout=aiohttp.ClientTimeout())
+        return engine_session()
 
     async def start(self, *, survey: bool = True) -> None:
         """`survey` plans every model in the background, so that the first request need not."""

@@ -11,8 +11,6 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
-import aiohttp
-
 from rigfit.config import Config, Entry
 from rigfit.errors import RigfitError
 from rigfit.inventory import Inventory
@@ -20,7 +18,7 @@ from rigfit.memory import Launch
 from rigfit.planning import Plan
 from rigfit.progress import Report
 from rigfit.runtime import LogBook, failures
-from rigfit.runtime.connector import engine_connector
+from rigfit.runtime.connector import engine_session
 from rigfit.runtime.devices import Devices
 from rigfit.runtime.instance import Instance
 from rigfit.runtime.jobs import Explanation
@@ -52,7 +50,7 @@ async def launched(config: Config, entry: Entry, launch: Launch, inventory: Inve
     """When the block is left, the engine's processes have ended and its memory is back."""
     await reap_leftovers()
     logs, devices = LogBook(config, echo=False), Devices(None, living_pids)
-    async with aiohttp.ClientSession(connector=engine_connector(), timeout=aiohttp.ClientTimeout()) as session:
+    async with engine_session() as session:
         instance = Instance(entry, None, launch, logs, session)
         grace_seconds = min(entry.unload_timeout, _ABORT_GRACE_SECONDS)
         try:
