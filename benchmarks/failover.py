@@ -14,8 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.gateway import gateway_process, standins
-from tests.support.nginx import free_port
+from tests.support.gateway import free_port, gateway_process, standins
 
 ROUNDS = 5
 

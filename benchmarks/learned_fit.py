@@ -16,11 +16,11 @@ from pathlib import Path
 
 import psutil
 
+from rigfit.memory import MIB
 from tests.support.gateway import PATIENCE_SECONDS, config_text, gateway_process
 from tests.support.real_engine import llama_server
 from tests.support.real_models import larger_gguf, small_gguf
 
-MIB = 2**20
 PARTS = {"weights": "model", "cache": "KV|RS"}
 
 

@@ -20,8 +20,8 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from tests.support.gateway import chat_body, gateway_process
-from tests.support.nginx import free_port, nginx
+from tests.support.gateway import chat_body, free_port, gateway_process
+from tests.support.nginx import nginx
 from tests.support.outside import program
 
 ROUNDS, SECONDS = 5, 2

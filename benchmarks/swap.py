@@ -4,7 +4,6 @@ import http.client
 import json
 import os
 import shlex
-import socket
 import statistics
 import subprocess
 import tempfile
@@ -12,7 +11,7 @@ import time
 from pathlib import Path
 
 from tests.support import standin
-from tests.support.gateway import chat_body, gateway_process
+from tests.support.gateway import chat_body, free_port, gateway_process
 
 SWAPS = 40
 LOAD_SECONDS = 0.2
@@ -35,8 +34,7 @@ def answers(port: int, model: str) -> bool:
 
 def bare_swaps(journal: Path) -> list[float]:
     """With no gateway: end one process, start the next, and ask it every millisecond."""
-    with socket.create_server(("127.0.0.1", 0)) as trial:
-        port = trial.getsockname()[1]
+    port = free_port()
     argv = shlex.split(engine("bare", journal, str(port)))
     process, seconds = subprocess.Popen(argv, stdout=subprocess.DEVNULL), []
     try:

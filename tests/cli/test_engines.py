@@ -1,10 +1,8 @@
-import os
-
 import pytest
 
 from rigfit.engines import installs
 from tests.support.commands import rigfit
-from tests.support.real_engine import llama_server
+from tests.support.real_engine import llama_server, path_with_llama_server
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +25,7 @@ def test_with_no_engine_the_list_says_how_to_get_one():
 
 def test_the_one_on_path_is_listed_first_and_is_never_removed(monkeypatch):
     folder = installed("9222")
-    monkeypatch.setenv("PATH", f"{llama_server().parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", path_with_llama_server())
     assert [each["folder"] for each in rigfit("engines", "list", "--json").json["engines"]] == [None, str(folder)]
     assert [rigfit("engines", "remove", "llama.cpp").status for _ in range(2)] == [0, 1]
     assert (folder.exists(), llama_server().exists()) == (False, True)

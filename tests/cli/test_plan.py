@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.checkpoints import config_folder, llama_gguf, qwen35moe_gguf, tiny_gguf
 from tests.support.commands import best_plan, messages, pool, rigfit, value_of
-from tests.support.real_engine import llama_server
+from tests.support.real_engine import path_with_llama_server
 
 CARD = ("--hardware", "RTX 3090 + 64GiB RAM")
 
@@ -125,7 +125,7 @@ def test_the_view_keeps_to_80_columns_and_reads_without_colour(model, monkeypatc
 
 
 def test_the_printed_command_is_accepted_by_the_real_engine_when_pasted(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", f"{llama_server().parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", path_with_llama_server())
     model = tiny_gguf(tmp_path / "it's a model.gguf")
     pasted = next(block for block in rigfit("plan", model).out.split("\n\n") if "--port" in block)
     assert str(model) in shlex.split(pasted)

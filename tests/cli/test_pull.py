@@ -1,17 +1,15 @@
-import os
-
 import pytest
 
 from rigfit.checkpoints import read_checkpoint
 from tests.support.checkpoints import llama_gguf, tiny_gguf
 from tests.support.commands import rigfit, value_of, write_config
 from tests.support.hub import running_hub
-from tests.support.real_engine import llama_server
+from tests.support.real_engine import path_with_llama_server
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", f"{llama_server().parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", path_with_llama_server())
     for quant in ("Q4_K", "Q8_0"):
         tiny_gguf(tmp_path / "tiny" / f"tiny-{quant}.gguf", quant=quant)
     llama_gguf(tmp_path / "large" / "large-Q4_K.gguf")

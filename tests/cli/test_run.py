@@ -8,14 +8,14 @@ import pytest
 from rigfit.store.ledger import ProcessId
 from tests.support import standin
 from tests.support.gateway import config_text
-from tests.support.real_engine import llama_server
+from tests.support.real_engine import path_with_llama_server
 from tests.support.real_models import small_gguf
 
 RUN = [sys.executable, "-m", "rigfit", "run"]
 
 
 def test_a_real_model_answers_with_the_engine_that_is_on_path():
-    env = os.environ | {"PATH": f"{llama_server().parent}{os.pathsep}{os.environ['PATH']}", "LLAMA_ARG_N_PREDICT": "12"}
+    env = os.environ | {"PATH": path_with_llama_server(), "LLAMA_ARG_N_PREDICT": "12"}
     words = [*RUN, small_gguf(), "--prompt", "What is the capital of France?", "--temperature", "0"]
     done = subprocess.run(words, env=env, capture_output=True, text=True, check=True)
     assert "Paris" in done.stdout

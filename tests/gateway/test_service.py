@@ -12,7 +12,6 @@ import psutil
 import pytest
 import trustme
 
-from rigfit.cli.app import main
 from rigfit.cli.llama_swap_flags import read_flags
 from rigfit.config import parse_config
 from rigfit.errors import UsageError
@@ -22,15 +21,10 @@ from rigfit.gateway.reloading import Reloader
 from rigfit.listening import Listen
 from rigfit.runtime import LogBook
 from tests.support import standin
+from tests.support.commands import rigfit
 from tests.support.gateway import chat_body, eventually, gateway_process, standins
 
 FLEET = parse_config('hosts: {tower: {url: "http://tower.example:7770"}, near: {url: "http://127.0.0.2:7771"}}')
-
-
-def exit_status(*words):
-    with pytest.raises(SystemExit) as ended:
-        main([str(word) for word in words])
-    return ended.value.code
 
 
 def open_stream(served, model, **fields):
@@ -63,17 +57,19 @@ def test_the_address_is_private_unless_asked_otherwise(listen, host, tls, expect
     assert choose_address(listen, FLEET, host, tls=tls) == expected
 
 
-def test_validate_warns_with_lines_and_fails_on_errors(tmp_path, capsys):
+def test_validate_warns_with_lines_and_fails_on_errors(tmp_path):
     config = tmp_path / "config.yaml"
     config.write_text("models:\n  m:\n    cmd: x --port ${PORT} # note\n    includeAliasesInList: true\n")
-    assert exit_status("-config", config, "-validate") == 0
-    assert f"{config}:4" in capsys.readouterr().err
+    warned = rigfit("-config", config, "-validate")
+    assert warned.status == 0
+    assert f"{config}:4" in warned.err
     config.write_text("models: [")
-    assert exit_status("-config", config, "-validate") == 1
-    assert exit_status("-version") == 0 and capsys.readouterr().out.startswith("version: ")
+    assert rigfit("-config", config, "-validate").status == 1
+    version = rigfit("-version")
+    assert version.status == 0 and version.out.startswith("version: ")
 
 
-def test_what_keeps_it_from_starting_is_named(tmp_path, capsys):
+def test_what_keeps_it_from_starting_is_named(tmp_path):
     config = tmp_path / "config.yaml"
     config.write_text("{}")
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -86,8 +82,9 @@ def test_what_keeps_it_from_starting_is_named(tmp_path, capsys):
             (["-config", config, "-tls-cert-file", config, "-tls-key-file", config], 1, "PEM"),
             (["-config", config, "-listen", f"127.0.0.1:{taken.getsockname()[1]}"], 1, "already in use"),
         ]:
-            assert exit_status(*words) == status
-            assert message in capsys.readouterr().err
+            refused = rigfit(*words)
+            assert refused.status == status
+            assert message in refused.err
 
 
 async def test_an_open_address_without_keys_is_warned_of(start, monkeypatch):

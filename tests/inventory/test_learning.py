@@ -1,5 +1,4 @@
 import json
-import socket
 import subprocess
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ from rigfit.memory import GIB, MIB
 from rigfit.progress import unreported
 from tests.support.checkpoints import llama_gguf, tiny_gguf
 from tests.support.commands import value_of
+from tests.support.gateway import free_port
 from tests.support.real_engine import llama_server
 
 OUT_OF_MEMORY = [
@@ -51,9 +51,7 @@ def model(tmp_path):
 
 
 def start_for_real(plan):
-    with socket.socket() as spare:
-        spare.bind(("127.0.0.1", 0))
-        port = spare.getsockname()[1]
+    port = free_port()
     argv = [with_port(word, port) for word in plan.launch.argv]
     lines = []
     with subprocess.Popen(

@@ -1,6 +1,5 @@
 import asyncio
 import json
-import socket
 from dataclasses import replace
 
 import aiohttp
@@ -9,6 +8,7 @@ import pytest
 from rigfit.config import parse_config
 from rigfit.runtime import Supervisor
 from tests.support import standin
+from tests.support.gateway import free_port
 
 
 class Rig:
@@ -19,8 +19,7 @@ class Rig:
         self.session = session
         self.journal_path = folder / "journal"
         self.supervisor = None
-        with socket.create_server(("127.0.0.1", 0)) as trial:
-            self.start_port = 20000 + trial.getsockname()[1] % 10000
+        self.start_port = 20000 + free_port() % 10000
 
     def engine(self, name, *flags, **keys):
         return {"cmd": standin.command("--name", name, "--journal", self.journal_path, *flags), **keys}
@@ -56,6 +55,9 @@ class Rig:
                 return await response.json()
         finally:
             lease.release()
+
+    def loaded(self):
+        return "".join(model for model in self.supervisor.config.models if self.supervisor.state(model) == "ready")
 
     def journal(self, event=None):
         return standin.journal(self.journal_path, event)

@@ -17,10 +17,6 @@ from tests.support.checkpoints import config_folder, llama_gguf
 BY_MEMORY = {"routing": {"router": {"use": "memory"}}}
 
 
-def loaded(rig):
-    return "".join(model for model in rig.supervisor.config.models if rig.supervisor.state(model) == "ready")
-
-
 def as_engine(rig, name, script=""):
     """A wrapper that takes the planner's flags and runs the stand-in."""
     run = standin.command("--journal", rig.journal_path, port="0")
@@ -32,15 +28,15 @@ async def test_an_opaque_command_runs_alone_once_and_shares_after_it_is_measured
     supervisor = await rig.start(models, hardware="1GiB RAM", **BY_MEMORY)
     await rig.ask("a")
     await rig.ask("b")
-    assert loaded(rig) == "b"
+    assert rig.loaded() == "b"
     await rig.ask("a")
-    assert loaded(rig) == "ab"
+    assert rig.loaded() == "ab"
     assert 200 * MIB < supervisor.model_status("b").claim["ram"] < 260 * MIB
 
     await rig.restart()
     await rig.ask("a")
     await rig.ask("b")
-    assert loaded(rig) == "ab"
+    assert rig.loaded() == "ab"
 
 
 class Driver:
@@ -79,10 +75,10 @@ async def test_what_another_program_has_taken_since_is_counted(rig, driver):
     driver.held = lambda: 16 * GIB
     with pytest.raises(Refusal, match="game"):
         await rig.ask("b")
-    assert loaded(rig) == "a"
+    assert rig.loaded() == "a"
     driver.held = lambda: 8 * GIB
     await rig.ask("b")
-    assert loaded(rig) == "b"
+    assert rig.loaded() == "b"
 
 
 async def test_engines_on_one_gpu_start_one_at_a_time(rig):
@@ -90,7 +86,7 @@ async def test_engines_on_one_gpu_start_one_at_a_time(rig):
     await rig.start(models, hardware="RTX 3090 + 64GiB RAM", **BY_MEMORY)
     await asyncio.gather(rig.ask("a"), rig.ask("b"))
     assert [line.split()[0] for line in rig.history("start", "ready")] == ["start", "ready", "start", "ready"]
-    assert loaded(rig) == "ab"
+    assert rig.loaded() == "ab"
 
 
 async def test_on_unified_memory_the_gpu_and_the_host_draw_on_one_pool(rig):
@@ -99,7 +95,7 @@ async def test_on_unified_memory_the_gpu_and_the_host_draw_on_one_pool(rig):
     supervisor = await rig.start(models, hardware=hardware, **BY_MEMORY)
     await rig.ask("a")
     await rig.ask("b")
-    assert loaded(rig) == "b"
+    assert rig.loaded() == "b"
     assert [pool["name"] for pool in supervisor.status()["pools"]] == ["ram"]
 
 
@@ -110,7 +106,7 @@ async def test_declared_models_are_shown_the_gpu_that_is_chosen_at_launch(rig):
     await rig.ask("a")
     await rig.ask("b")
     assert [start["env"]["CUDA_VISIBLE_DEVICES"] for start in rig.journal("start")] == ["0", "1"]
-    assert loaded(rig) == "ab"
+    assert rig.loaded() == "ab"
 
 
 async def start_two_vllms(rig, *args):

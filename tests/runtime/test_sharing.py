@@ -27,10 +27,6 @@ async def chat(rig, model, *messages):
     return await rig.ask(model, messages=turns, max_tokens=4, temperature=0)
 
 
-def loaded(rig):
-    return "".join(model for model in rig.supervisor.config.models if rig.supervisor.state(model) == "ready")
-
-
 async def test_models_share_a_small_machine_then_one_is_evicted_and_returns(rig, engines):
     tiny = {"model": str(tiny_gguf(rig.folder / "tiny.gguf")), "context": 1024, "args": "--threads 1 --cache-ram 0"}
     models = {"a": tiny | {"keep": "prefer"}, "b": tiny | {"keep": "always"}, "c": tiny | {"ttl": 1}}
@@ -40,13 +36,13 @@ async def test_models_share_a_small_machine_then_one_is_evicted_and_returns(rig,
 
     for model in "abab":
         await chat(rig, model, "Hello")
-    assert loaded(rig) == "ab"
+    assert rig.loaded() == "ab"
     assert [holder["model"] for holder in supervisor.status()["pools"][0]["holders"]] == ["a", "b"]
 
     await chat(rig, "c", "Hello")
-    assert loaded(rig) == "bc"
+    assert rig.loaded() == "bc"
     assert "<a> stops: evicted for c: c needs" in rig.log
-    await rig.until(lambda: loaded(rig) == "ab")
+    await rig.until(lambda: rig.loaded() == "ab")
     assert supervisor.model_status("b").starts == 1
 
 
@@ -60,7 +56,7 @@ async def test_a_model_that_can_never_fit_is_refused_with_its_figures_and_evicts
     with pytest.raises(Refusal, match=r"huge does not fit.*GiB") as refusal:
         await supervisor.acquire("huge")
     assert refusal.value.status == 503
-    assert loaded(rig) == "a"
+    assert rig.loaded() == "a"
 
 
 async def test_a_conversation_survives_a_stop_in_private_files_and_the_fit_becomes_measured(rig, engines, rigfit_home):

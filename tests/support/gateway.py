@@ -28,6 +28,11 @@ from tests.support import standin
 PATIENCE_SECONDS = 30
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
+
+
 def standins(*names, **settings):
     """A `models:` map of stand-in engines, each of which answers with its own name."""
     return {name: {"cmd": standin.command("--name", name), **settings} for name in names}

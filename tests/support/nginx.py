@@ -5,7 +5,7 @@ import subprocess
 import time
 from contextlib import contextmanager, suppress
 
-from tests.support.gateway import PATIENCE_SECONDS
+from tests.support.gateway import PATIENCE_SECONDS, free_port
 from tests.support.outside import program
 
 _CONFIG = """
@@ -24,11 +24,6 @@ http {{
     }}
 }}
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
 
 
 def wait_for_port(port, process):

@@ -32,6 +32,10 @@ def llama_server() -> Path:
     return _installed(EngineChoice("llama.cpp", "llama.cpp", version=VERSION), "rigfit")
 
 
+def path_with_llama_server() -> str:
+    return f"{llama_server().parent}{os.pathsep}{os.environ['PATH']}"
+
+
 @functools.cache
 def built_llama_cpp() -> Path:
     """The folder with a newer `llama-server` and its `ggml-rpc-server`. For slow tests: it compiles for minutes."""

@@ -4,7 +4,6 @@ import getpass
 import os
 import shlex
 import signal
-import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.gateway import free_port
 from tests.support.outside import program
 
 _MARK = "RIGFIT_TEST_HOST"
@@ -78,7 +78,7 @@ def ssh_hosts(folder, *names):
     with ExitStack() as stack:
         network, hosts = _bridge(stack, tag), {}
         for number, name in enumerate(names, 2):
-            host = SshHost(name, folder / name, "127.0.0.1", _free_port(), _free_port(), None)
+            host = SshHost(name, folder / name, "127.0.0.1", free_port(), free_port(), None)
             inside = ()
             if network:
                 host.address, host.link = f"{network}.{number}", f"{tag}h{number}"
@@ -147,8 +147,3 @@ def _namespace(stack, bridge, host):
 
 def _ip(*words):
     subprocess.run([program("ip"), *words], check=True)
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
