@@ -4,6 +4,10 @@ import { h } from "./dom.js";
 import { size } from "./format.js";
 import { badge, card, copyButton, facts, findings, prose } from "./parts.js";
 
+export const PARTS = ["weights", "cache", "overhead"];
+
+export const totalOf = (pool) => PARTS.reduce((sum, part) => sum + (pool?.[`${part}_bytes`] ?? 0), 0);
+
 /** Each segment has a label, bytes and a style. When they exceed the pool, a mark shows where it ends. */
 export function poolBar(name, device, totalBytes, segments) {
   const shown = segments.filter((segment) => segment.bytes > 0);
@@ -41,7 +45,7 @@ export const fitBars = (fit, devices) =>
   fit.pools.map((pool) =>
     poolBar(pool.name, devices[pool.name], pool.capacity_bytes + pool.held_bytes, [
       { label: "other programs", bytes: pool.held_bytes, style: "others" },
-      ...["weights", "cache", "overhead"].map((part) => ({ label: part, bytes: pool[`${part}_bytes`], style: part })),
+      ...PARTS.map((part) => ({ label: part, bytes: pool[`${part}_bytes`], style: part })),
     ]),
   );
 

@@ -17,6 +17,9 @@ export const card = (title, extra, ...body) =>
 
 export const empty = (title, ...advice) => h("div.empty", h("h3", title), h("p", advice));
 
+export const noModels = () =>
+  empty("The config has no models", h("code", "rigfit init"), " writes one from the models on this disk.");
+
 export const problem = (message) => message && h("p.problem", { role: "alert" }, prose(message));
 
 export const waiting = (text) => h("p.waiting", { role: "status" }, text);

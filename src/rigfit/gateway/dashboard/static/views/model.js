@@ -6,11 +6,9 @@ import { h } from "../dom.js";
 import { duration, known, moment, size } from "../format.js";
 import { entryOf, live, placements, remote } from "../live.js";
 import { followLog } from "../log.js";
-import { commandCard, findingsCard, fitBars, planFacts, verdict } from "../memory.js";
+import { PARTS, commandCard, findingsCard, fitBars, planFacts, totalOf, verdict } from "../memory.js";
 import { badge, card, empty, problem, route, select, table, waiting } from "../parts.js";
 import { activityOf, progressBar, stateOf } from "./doing.js";
-
-const PARTS = ["weights", "cache", "overhead"];
 
 export function openModel({ id, host: wanted }, redraw) {
   const details = latest(redraw);
@@ -46,10 +44,7 @@ export function openModel({ id, host: wanted }, redraw) {
 
 function absent(id, entry) {
   const back = h("a", { href: route("models") }, "See all models");
-  return h(
-    "div.card",
-    entry ? empty(`The host of ${id} is down`, back) : empty(`The config has no model ${id}`, back),
-  );
+  return h("div.card", entry ? empty(`The host of ${id} is down`, back) : empty(`The config has no model ${id}`, back));
 }
 
 function title(entry, place, places) {
@@ -88,7 +83,6 @@ function fitCard(entry, place, { plan, proxy, observation }) {
 }
 
 function comparison({ at, measured, predicted }) {
-  const total = (pool) => PARTS.reduce((sum, part) => sum + (pool?.[`${part}_bytes`] ?? 0), 0);
   const row = (name, part, guess, real) => {
     const gap = guess > 0 && real > 0 ? Math.round((1000 * (real - guess)) / guess) / 10 : null;
     const difference = gap == null ? "–" : `${gap > 0 ? "+" : ""}${gap}%`;
@@ -97,7 +91,7 @@ function comparison({ at, measured, predicted }) {
   const rows = measured.flatMap((real) => {
     const guess = predicted.find((pool) => pool.name === real.name);
     const parts = guess ? PARTS.map((part) => row(real.name, part, guess[`${part}_bytes`], real[`${part}_bytes`])) : [];
-    return [...parts, row(real.name, "in all", total(guess), total(real))];
+    return [...parts, row(real.name, "in all", totalOf(guess), totalOf(real))];
   });
   return [
     h("h3", "Predicted beside measured ", h("span.muted", moment(new Date(1000 * at)))),

@@ -4,7 +4,8 @@ import { loadButton } from "../actions.js";
 import { h } from "../dom.js";
 import { known, plural, size } from "../format.js";
 import { isFleet, live, placements } from "../live.js";
-import { badge, empty, modelLink, table } from "../parts.js";
+import { totalOf } from "../memory.js";
+import { badge, empty, modelLink, noModels, table } from "../parts.js";
 import { progressBar, stateOf } from "./doing.js";
 
 export function openModels(_, redraw) {
@@ -24,9 +25,7 @@ export function openModels(_, redraw) {
       value: filter,
       oninput,
     });
-    const nothing = all.length
-      ? empty("No model matches", "The filter looks at IDs, names and aliases.")
-      : empty("The config has no models", h("code", "rigfit init"), " writes one from the models on this disk.");
+    const nothing = all.length ? empty("No model matches", "The filter looks at IDs, names and aliases.") : noModels();
     return [
       h("header.title", h("h1", "Models"), search),
       h("div.card", rows.length ? table(headings, rows, "stacked") : nothing),
@@ -38,7 +37,7 @@ export function openModels(_, redraw) {
 function row(entry, places) {
   const [place] = places;
   const pools = place?.fit?.pools ?? [];
-  const bytes = pools.reduce((sum, pool) => sum + pool.weights_bytes + pool.cache_bytes + pool.overhead_bytes, 0);
+  const bytes = pools.reduce((sum, pool) => sum + totalOf(pool), 0);
   const hosts = place && place.state !== "stopped" ? [place.host] : entry.hosts.length ? entry.hosts : ["any"];
   return {
     key: entry.id,

@@ -6,7 +6,7 @@ import { duration, plural, size } from "../format.js";
 import { colourOf, live } from "../live.js";
 import { followLog } from "../log.js";
 import { poolBar } from "../memory.js";
-import { badge, card, empty, findings, modelLink, problem, route, table, waiting } from "../parts.js";
+import { badge, card, empty, findings, modelLink, noModels, problem, route, table, waiting } from "../parts.js";
 import { activityOf, progressBar } from "./doing.js";
 
 export function openOverview(_, redraw) {
@@ -57,9 +57,7 @@ function running(place) {
 }
 
 function idle(status) {
-  if (!live.catalog.models.length) {
-    return empty("The config has no models", h("code", "rigfit init"), " writes one from the models on this disk.");
-  }
+  if (!live.catalog.models.length) return noModels();
   if (!status.models.length) return empty("No models of its own", "It passes every request on.");
   const load = h("a", { href: route("models") }, "load one now");
   return empty("Nothing is loaded", "A model starts with its first request, or you can ", load, ".");
