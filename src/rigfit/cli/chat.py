@@ -1,12 +1,10 @@
 """A conversation in the terminal with one model, which lives only as long as the conversation."""
 
-import asyncio
 import json
-import signal
 import sys
-from collections.abc import AsyncIterator
-from contextlib import suppress
-from typing import Any, Self
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import aiohttp
 
@@ -17,35 +15,45 @@ from rigfit.errors import RigfitError
 from rigfit.hardware import Machine
 from rigfit.runtime import Supervisor
 from rigfit.runtime.connector import engine_session
+from rigfit.runtime.interruptions import InterruptibleLoop
 
 _GOODBYES = ("/bye", "/exit", "/quit")
 
 
+@contextmanager
+def chatting(config: Config, model: str, hardware: Machine | None) -> Iterator["Chat"]:
+    """The engine is ready when the block begins, and gone when it ends."""
+    supervisor = Supervisor(config, hardware=hardware, echo=False)
+    with InterruptibleLoop() as loop:
+        try:
+            loop.run(_launch(supervisor, model))
+            yield Chat(supervisor, model, loop)
+        finally:
+            loop.run_to_its_end(supervisor.close())
+
+
+async def _launch(supervisor: Supervisor, model: str) -> None:
+    notes = console(stderr=True)
+    await supervisor.start(survey=False)
+    with progress_bars() as report:
+        plan, machine = await supervisor.prepare(model, report)
+    show_brief(plan, machine, notes)
+    if plan.fit and plan.fit.verdict == "no":
+        raise RigfitError(f"{model} does not fit, so nothing was launched.", "`rigfit plan` shows more.")
+    with notes.status(f"Loading {model}"):
+        (await supervisor.acquire(model)).release()
+    notes.print()
+
+
 class Chat:
-    def __init__(self, config: Config, model: str, hardware: Machine | None) -> None:
+    def __init__(self, supervisor: Supervisor, model: str, loop: InterruptibleLoop) -> None:
+        self._supervisor = supervisor
         self._model = model
-        self._supervisor = Supervisor(config, hardware=hardware, echo=False)
-        self._runner = asyncio.Runner()
+        self._loop = loop
         self._notes = console(stderr=True)
 
-    def __enter__(self) -> Self:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, lambda *_: sys.exit(1))
-        try:
-            self._runner.run(self._launch())
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not leave the engine behind
-        with self._runner:
-            self._runner.run(self._supervisor.close())
-
     def answer_once(self, prompt: str, temperature: float, *, as_json: bool) -> None:
-        answer = self._runner.run(self._answer([{"role": "user", "content": prompt}], temperature, show=not as_json))
+        answer = self._loop.run(self._answer([{"role": "user", "content": prompt}], temperature, show=not as_json))
         if as_json:
             print_json(answer)
 
@@ -56,7 +64,7 @@ class Chat:
                 import readline  # noqa: F401 - gives input() its line editing
             self._notes.print("Type a message. /clear starts afresh; /bye or Ctrl-D ends.", style="dim")
         messages: list[dict[str, str]] = []
-        while (line := _next_line(interactive)) is not None and line not in _GOODBYES:
+        while (line := self._loop.wait_for(_typed_line if interactive else _piped_line)) not in _GOODBYES:
             if line == "/clear":
                 messages = []
             elif line:
@@ -67,24 +75,13 @@ class Chat:
     ) -> list[dict[str, str]]:
         asked = [*messages, {"role": "user", "content": line}]
         try:
-            answer = self._runner.run(self._answer(asked, temperature, show=True))
+            answer = self._loop.run(self._answer(asked, temperature, show=True))
         except (KeyboardInterrupt, RigfitError) as interruption:
             if not interactive:
                 raise
             self._notes.print(f"\n{interruption}".rstrip(), style="red")
             return messages
         return [*asked, {"role": "assistant", "content": answer["answer"]}]
-
-    async def _launch(self) -> None:
-        await self._supervisor.start(survey=False)
-        with progress_bars() as report:
-            plan, machine = await self._supervisor.prepare(self._model, report)
-        show_brief(plan, machine, self._notes)
-        if plan.fit and plan.fit.verdict == "no":
-            raise RigfitError(f"{self._model} does not fit, so nothing was launched.", "`rigfit plan` shows more.")
-        with self._notes.status(f"Loading {self._model}"):
-            (await self._supervisor.acquire(self._model)).release()
-        self._notes.print()
 
     async def _answer(self, messages: list[dict[str, str]], temperature: float | None, *, show: bool) -> dict[str, Any]:
         text, usage = "", None
@@ -97,7 +94,7 @@ class Chat:
                     self._notes.print(thought, style="dim", end="", soft_wrap=True)
                     print(delta.get("content") or "", end="", flush=True)
         if show:
-            print()
+            print(flush=True)
         return {"model": self._model, "answer": text, "usage": usage}
 
     async def _chunks(self, messages: list[dict[str, str]], temperature: float | None) -> AsyncIterator[Any]:
@@ -122,11 +119,16 @@ class Chat:
             lease.release()
 
 
-def _next_line(interactive: bool) -> str | None:
+def _typed_line() -> str:
     try:
-        return input("\n> " if interactive else "").strip()
+        return input("\n> ").strip()
     except EOFError:
-        return None
+        return _GOODBYES[0]
+
+
+def _piped_line() -> str:
+    """Not input(), which drops the exception of a signal that comes while it flushes standard output."""
+    return (sys.stdin.readline() or _GOODBYES[0]).strip()
 
 
 def _engine_error(text: str) -> RigfitError:

@@ -47,7 +47,7 @@ def command(
     json
         With --prompt, print the answer and its token counts as JSON.
     """
-    from rigfit.cli.chat import Chat
+    from rigfit.cli.chat import chatting
 
     if json and prompt is None:
         raise UsageError("--json prints one answer.", "Give --prompt too.")
@@ -58,7 +58,7 @@ def command(
         entry = replace(entry_for(wish), port=loaded.start_port, proxy="http://127.0.0.1:${PORT}")
     alone = replace(loaded, models={entry.id: replace(entry, ttl=0)}, router=MemoryRouter(), preload=())
     alone = replace(alone, conversation_cache_bytes=0)  # the chat ends with the engine, so nothing would be restored
-    with Chat(alone, entry.id, machine_from(hardware)) as chat:
+    with chatting(alone, entry.id, machine_from(hardware)) as chat:
         if prompt is None:
             chat.converse(temperature, interactive=sys.stdin.isatty())
         else:
