@@ -38,6 +38,19 @@ def editor_of(text):
         ("model: /m.gguf", {"--threads": "8"}, "args: --threads 8\n    model: /m.gguf"),
         ("model: /m.gguf\n    args: --temp 0", {"-t": "8"}, "model: /m.gguf\n    args: --temp 0 -t 8"),
         ("model: /m.gguf\n    args: [-t, 2]", {"-t": "8"}, 'model: /m.gguf\n    args: ["-t", "8"]'),
+        ("model: /m.gguf\n    args:", {"-t": "8"}, "model: /m.gguf\n    args: -t 8"),
+        (
+            "model: /m.gguf\n    args:\n    - --mlock\n    - -t  # cores\n    - 2  # few",
+            {"-t": "8", "--mlock": None, "-x": "a b"},
+            'model: /m.gguf\n    args:\n    - -t  # cores\n    - 8  # few\n    - -x\n    - "a b"',
+        ),
+        ("cmd: s\t-t 2 --port ${PORT}\t# é😀", {"-t": "8"}, "cmd: s\t-t 8 --port ${PORT}\t# é😀"),
+        ("cmd: taskset -c 0-7 s -c 9 ${PORT}", {"-c": "8"}, "cmd: taskset -c 0-7 s -c 8 ${PORT}"),
+        ("cmd: taskset -c 0-7 s ${PORT}", {"-c": "8"}, "cmd: taskset -c 0-7 s ${PORT} -c 8"),
+        ("cmd: docker run -t i -t 2 -t 3 -x ${PORT}", {"-t": None}, "cmd: docker run -t i -x ${PORT}"),
+        ("cmd: s --no-mmap ${common} -x ${PORT}", {"--no-mmap": None}, "cmd: s ${common} -x ${PORT}"),
+        ("cmd: sh -c 's -x ${PORT} | tee -a log'", {"-t": "8"}, "cmd: sh -c 's -t 8 -x ${PORT} | tee -a log'"),
+        ("cmd: |\n      s -x '{\n      }'\n      -y ${PORT}", {"-x": "1"}, "cmd: |\n      s -x 1\n      -y ${PORT}"),
     ],
 )
 def test_only_the_flags_change(before, changes, after):
@@ -57,6 +70,7 @@ def test_a_flag_that_a_macro_holds_cannot_be_removed():
     [
         ("  a: &a {cmd: 's -t 2 --port ${PORT}'}\n  m:\n    <<: *a\n", True),
         ("  a:\n    cmd: &c s -t 2 --port ${PORT}\n  m:\n    cmd: *c\n", True),
+        ("  a: &a {cmd: 's -t 2 --port ${PORT}'}\n  m: *a\n", True),
         ("  m:\n    cmd: &c s -t 2 --port ${PORT}\n  a:\n    cmd: *c\n", False),
     ],
 )
@@ -65,6 +79,14 @@ def test_text_that_models_share_is_overridden_or_else_noticed(models, alone):
     edited = editor.edit((("-t", "8"),))
     assert "8" in edited.config.models["m"].argv
     assert editor.touches_only_its_model(edited) == alone
+
+
+def test_an_inherited_command_is_copied_with_its_macros_and_without_its_secrets(monkeypatch):
+    monkeypatch.setenv("KEY", "hunter2")
+    command = "cmd: |\n      s --api-key ${env.KEY}\n      # why\n      --alias ${MODEL_ID} --port ${PORT}\n"
+    head = f"apiKeys: [${{env.KEY}}]\nmodels:\n  a: &a\n    {command}  m:\n"
+    edited = editor_of(head + "    <<: [*a]\n").edit((("-t", "8"),))
+    assert edited.text == f"{head}    {command}      -t 8\n    <<: [*a]\n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])

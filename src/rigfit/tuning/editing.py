@@ -9,20 +9,20 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from textwrap import indent
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
-
-from rigfit.config import Config, Entry, parse_config
+from rigfit.config import Config, Entry, parse_config, split_command
 from rigfit.engines.flags import Flag, FlagTable
 from rigfit.engines.wrappers import unwrap
 from rigfit.errors import ConfigError, RigfitError
-from rigfit.tuning.command_text import appended, replaced
+from rigfit.tuning.command_text import rewritings
+from rigfit.tuning.outline import Written, outline
 from rigfit.tuning.search import Changes
 
-_PROPERTIES = re.compile(r"(?:[&!]\S+\s+)*")  # an anchor or a tag
-_ALIAS = re.compile(r"""["']?\s*:\s*(\*[^\s,\]}]+)""")
+_Rewrite = Callable[[str], list[str]]
+
+_PLAIN_ITEM = re.compile(r"[\w./=-]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,9 +67,7 @@ class Editor:
         present, others = settings(entry)
         if present == value:
             return edited
-        edits = [lambda text: replaced(text, spellings, value)]
-        edits += [lambda text: appended(text, flag, value)] if value is not None else []
-        for text in _attempts(edited.text, entry, edits):
+        for text in _attempts(edited.text, entry, lambda command: rewritings(command, spellings, flag, value)):
             with suppress(ConfigError):
                 config = parse_config(text, self.file)
                 if self.model in config.models and settings(config.models[self.model]) == (value, others):
@@ -77,57 +75,69 @@ class Editor:
         raise RigfitError(f"{flag} cannot be {'removed from' if value is None else 'set in'} this entry's own text.")
 
 
-def _attempts(text: str, entry: Entry, edits: Sequence[Callable[[str], str]]) -> Iterator[str]:
-    """The gentlest first: inside the value's own text, then the value written anew."""
-    name = "args" if entry.wish else "cmd"
-    model = _entry_node(text, entry.id)
-    if model is None:
+def _attempts(text: str, entry: Entry, rewrite: _Rewrite) -> Iterator[str]:
+    """The gentlest first. What the entry takes from an anchor is copied as written, so no secret enters the file."""
+    name, root = "args" if entry.wish else "cmd", outline(text)
+    models = root and root.find("models")
+    model = models and models.find(entry.id)
+    if model is None or not model.children:
         return
-    own = shlex.join(entry.wish.args) if entry.wish else entry.cmd
-    key, node = next(((key, node) for key, node in model.value if key.value == name), (None, None))
-    if key is None or node is None:
-        at = model.value[0][0].start_mark
-        gap = ", " if model.flow_style else "\n" + " " * at.column
-        yield from (
-            f"{text[: at.index]}{name}: {new}{gap}{text[at.index :]}" for edit in edits for new in _scalars(edit(own))
-        )
+    if model.style == "*":
+        margin = " " * (_column(text, model.key_start) + 2)
+        yield from _attempts(f"{text[: model.start].rstrip()}\n{margin}<<: {text[model.start :]}", entry, rewrite)
         return
-    start, end = _span(text, key, node)
-    if isinstance(node, ScalarNode):
-        own = node.value
-        if not text.startswith("*", start):
-            opening = text.find("\n", start) + 1 if node.style in ("|", ">") else start + bool(node.style)
-            closing = end - (node.style in ("'", '"'))
-            yield from (text[:opening] + edit(text[opening:closing]) + text[closing:] for edit in edits)
-    elif not text.startswith("*", start):
-        written = shlex.join(item.value for item in node.value if isinstance(item, ScalarNode))
-        yield from (text[:start] + json.dumps(shlex.split(edit(written))) + text[end:] for edit in edits)
-    yield from (text[:start] + new + text[end:] for edit in edits for new in _scalars(edit(own)))
+    first_key = next(iter(model.children.values())).key_start
+    margin = " " * _column(text, first_key)
+    if own := model.children.get(name):
+        yield from _in_place(text, own, rewrite)
+        before = text[: own.start] + " " * (own.start == own.end)
+        yield from (before + new + text[own.end :] for new in _anew(own.value, rewrite, margin))
+    else:
+        inherited, gap = model.find(name), ", " if model.style == "{" else f"\n{margin}"
+        for new in _anew(inherited.value if inherited else "", rewrite, margin):
+            yield f"{text[:first_key]}{name}: {new}{gap}{text[first_key:]}"
 
 
-def _scalars(value: str) -> list[str]:
-    quoted = json.dumps(value, ensure_ascii=False)
-    return [quoted] if re.search(r"[\n,#:]", value) else [value, quoted]
+def _in_place(text: str, own: Written, rewrite: _Rewrite) -> Iterator[str]:
+    if isinstance(own.value, str) and own.style != "*":
+        opening = text.find("\n", own.start) + 1 if own.style in ("|", ">") else own.start + len(own.style)
+        closing = own.end - (own.style in ("'", '"'))
+        yield from (text[:opening] + new + text[closing:] for new in rewrite(text[opening:closing]))
+    elif isinstance(own.value, list) and not own.style:
+        yield from (_relisted(text, own.value, words) for words in _rewritten_lists(own.value, rewrite))
 
 
-def _span(text: str, key: Node, node: Node) -> tuple[int, int]:
-    """An alias's node is its anchor's, which lies elsewhere."""
-    if node.start_mark.index < key.start_mark.index and (alias := _ALIAS.match(text, key.end_mark.index)):
-        return alias.span(1)
-    start, last = (
-        node.start_mark.index,
-        node.value[-1] if isinstance(node, SequenceNode) and not node.flow_style else node,
-    )
-    properties = _PROPERTIES.match(text, start)
-    return properties.end() if properties else start, start + len(text[start : last.end_mark.index].rstrip())
+def _anew(value: str | list[Written] | dict[str, Written], rewrite: _Rewrite, margin: str) -> Iterator[str]:
+    if isinstance(value, list):
+        yield from (json.dumps(words, ensure_ascii=False) for words in _rewritten_lists(value, rewrite))
+    elif isinstance(value, str):
+        for new in rewrite(value.rstrip("\n")):
+            if "\n" in new:
+                yield "|\n" + indent(new, margin + "  ")
+            elif not re.search("[,#:]", new):
+                yield new
+            yield json.dumps(new, ensure_ascii=False)
 
 
-def _entry_node(text: str, model: str) -> MappingNode | None:
-    try:
-        node = YAML(typ="safe", pure=True).compose(text)
-    except YAMLError:
-        return None
-    for name in ("models", model):
-        pairs = node.value if isinstance(node, MappingNode) else ()
-        node = next((value for key, value in pairs if key.value == name), None)
-    return node if isinstance(node, MappingNode) and node.value else None
+def _rewritten_lists(items: Sequence[Written], rewrite: _Rewrite) -> Iterator[tuple[str, ...]]:
+    return map(split_command, rewrite(shlex.join(str(item.value) for item in items)))
+
+
+def _relisted(text: str, items: Sequence[Written], words: Sequence[str]) -> str:
+    """A list with one `- item` a line, in which the lines that stay keep their comments."""
+    spelled = [word if _PLAIN_ITEM.fullmatch(word) else json.dumps(word, ensure_ascii=False) for word in words]
+    text += "" if "\n" in text[items[-1].end :] else "\n"
+    starts = [*(item.start - _column(text, item.start) for item in items), text.index("\n", items[-1].end) + 1]
+    dash = text[starts[0] : items[0].start]
+    differences = SequenceMatcher(None, [str(item.value) for item in items], words, autojunk=False).get_opcodes()
+    for kind, old, old_end, new, new_end in reversed(differences):
+        if kind == "replace" and old_end - old == new_end - new == 1:
+            text = text[: items[old].start] + spelled[new] + text[items[old].end :]
+        elif kind != "equal":
+            lines = "".join(f"{dash}{word}\n" for word in spelled[new:new_end])
+            text = text[: starts[old]] + lines + text[starts[old_end] :]
+    return text
+
+
+def _column(text: str, at: int) -> int:
+    return at - text.rfind("\n", 0, at) - 1

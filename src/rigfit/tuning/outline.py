@@ -1,0 +1,69 @@
+"""Where each value stands in a config's text, and what was written there before variables and macros are replaced.
+
+It uses the parser that reads configs, so whatever loads can be edited.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import yaml
+
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_VARIABLE = re.compile(r"\$\{(env\.\w+)\}")  # its braces would be syntax inside [...]
+_BRACES = str.maketrans("\ue000\ue001", "{}")
+_PROPERTIES = re.compile(r"(?:[&!]\S+\s+)*")  # an anchor or a tag
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    value: "str | list[Written] | dict[str, Written]"  # an alias has its anchor's
+    start: int
+    end: int  # of a scalar, an alias or a collection in brackets
+    style: str  # a scalar's quote, | or >; * for an alias; [ or { for a collection in brackets; else empty
+    key_start: int = 0
+
+    @property
+    def children(self) -> "dict[str, Written]":
+        return self.value if isinstance(self.value, dict) else {}
+
+    def find(self, key: str) -> "Written | None":
+        """A mapping's own value, or else the one that `<<` brings."""
+        if key in self.children or "<<" not in self.children:
+            return self.children.get(key)
+        merge = self.children["<<"]
+        sources = merge.value if isinstance(merge.value, list) else [merge]
+        return next(filter(None, (source.find(key) for source in sources)), None)
+
+
+def outline(text: str) -> Written | None:
+    """Of the first document. None if the text is YAML only once its variables are replaced."""
+    events = yaml.parse(_VARIABLE.sub("$\ue000\\1\ue001", text), _LOADER)
+    try:
+        return _read(next(event for event in events if isinstance(event, yaml.NodeEvent)), events, text, {})
+    except (yaml.YAMLError, KeyError):
+        return None
+
+
+def _read(event: Any, events: Iterator[Any], text: str, anchors: dict[str, Written]) -> Written:
+    start, end = event.start_mark.index, event.end_mark.index
+    if isinstance(event, yaml.AliasEvent):
+        return Written(anchors[str(event.anchor)].value, start, end, "*")
+    properties = _PROPERTIES.match(text, start, end)
+    start = properties.end() if properties else start
+    if isinstance(event, yaml.ScalarEvent):
+        end = start + len(text[start:end].rstrip())
+        written = Written(event.value.translate(_BRACES), start, end, event.style or "")
+    else:
+        items = []
+        while not isinstance(inner := next(events), yaml.CollectionEndEvent):
+            items.append(_read(inner, events, text, anchors))
+        closing: Any = inner
+        written = Written(items, start, closing.end_mark.index, text[start] if event.flow_style else "")
+        if isinstance(event, yaml.MappingStartEvent):
+            pairs = zip(items[::2], items[1::2], strict=True)
+            written = replace(written, value={str(key.value): replace(at, key_start=key.start) for key, at in pairs})
+    if event.anchor:
+        anchors[event.anchor] = written
+    return written
