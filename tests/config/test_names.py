@@ -73,7 +73,6 @@ def test_an_alias_loses_to_an_id():
         ("selectors: {s: {strategy: pin, targets: [s]}}", "points at the selector"),
         ("selectors: {s: {strategy: pin, targets: [p/unseen]}}", "no model"),
         ("selectors: {s: {strategy: warm, targets: [far]}}", "only local"),
-        ("selectors: {s: {strategy: fit, targets: [a]}}", "knows sizes"),
         ("selectors: {s: {strategy: spillover, targets: [a, first]}}", "twice"),
         ("selectors: {s: {strategy: spillover, targets: [a, b]}}", "swap: false"),
         ("selectors: {s: {strategy: spillover, targets: [a, b]}}\nmatrix: {sets: {s: a | b}}", "with &"),
@@ -81,6 +80,13 @@ def test_an_alias_loses_to_an_id():
 )
 def test_a_name_that_means_nothing_or_two_things_is_refused(text, words):
     assert words in str(refusal(TWO_MODELS, PEERS, text))
+
+
+def test_a_fit_selector_waits_for_a_router_that_knows_sizes():
+    text = "selectors: {s: {strategy: fit, targets: [a]}}\nprofiles: {w: {pins: {x: s}}}"
+    config = load(text, TWO_MODELS)
+    assert (config.selectors, warnings_of(config)) == ({}, [("ignored-key", 1)])
+    assert "s" in load(text, TWO_MODELS, "routing: {router: {use: memory}}").selectors
 
 
 @pytest.mark.parametrize("name", ["b", "first"])

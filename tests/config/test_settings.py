@@ -148,3 +148,7 @@ def test_preload_takes_aliases_and_warns_of_unknown_names():
     config = load(TWO_MODELS, "hooks:\n  on_startup:\n    preload:\n    - first\n    - frist\n    - b")
     assert (config.preload, warnings_of(config)) == (("a", "b"), [("unknown-model", 8)])
     assert "`first`" in config.findings[0].message
+
+
+def test_the_stores_path_may_start_at_the_home_folder():
+    assert load("store: {path: ~/a.db}", HOME="/home/me").store_path == "/home/me/a.db"

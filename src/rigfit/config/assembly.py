@@ -54,7 +54,7 @@ def _read(root: Node, reading: Reading) -> Config:
     peers = {name: read_peer(peer, reading) for name, peer in settings.part("peers").items()}
     targets = names.read_targets(settings, models, aliases, peers)
     selectors = names.read_selectors(settings.part("selectors"), targets, router, reading)
-    profiles = names.read_profiles(settings.part("profiles"), targets, selectors)
+    profiles = names.read_profiles(settings.part("profiles"), targets, settings.part("selectors"))
     startup = settings.part("hooks", "on_startup")
     return Config(
         models=models,

@@ -159,7 +159,7 @@ _STARTUP = Record(
 )
 _STORE = Record(
     {
-        "path": Key(forms.matching(r".*\S.*", "a file's path"), "A SQLite file for activity.", "store_path"),
+        "path": Key(forms.matching(r".*\S.*", "a file's path"), "A SQLite file for activity."),
         "persistCaptures": Key(BOOLEAN, "Keep captures in that file too. Default false.", "persist_captures"),
     }
 )

@@ -1,7 +1,7 @@
 """The names that a client can ask for: aliases, peer models, selectors and pins. Each must mean one thing."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from rigfit.config.matrix import may_run_together
@@ -89,8 +89,9 @@ def read_selectors(written: Section, targets: Targets, router: Router, reading: 
         listed = section.listed("targets")
         resolved = [_target(name, selector, target, place, written, targets) for target, place in listed]
         if selector.strategy == "fit" and not isinstance(router, CapacityRouter | MemoryRouter):
-            remedy = "Set `routing.router.use` to memory or capacity, or choose another strategy."
-            raise section.at("strategy").error("the strategy `fit` needs a router that knows sizes", remedy)
+            reason = "the strategy `fit` needs `routing.router.use` to be memory or capacity, so this name gets 404"
+            reading.ignored(section.node, name, reason)  # as llama-swap does, so that a file can switch routers
+            continue
         if selector.strategy == "spillover":
             _check_spillover(name, resolved, section.at("targets"), targets, router)
         for key, strategy in (("spillover", "spillover"), ("no_evict", "fit")):
@@ -125,7 +126,7 @@ def _check_spillover(name: str, resolved: list[str], place: Node, targets: Targe
         raise place.error(cause, "Put them in one group with `swap: false`.")
 
 
-def read_profiles(written: Section, targets: Targets, selectors: Mapping[str, Selector]) -> dict[str, Profile]:
+def read_profiles(written: Section, targets: Targets, selectors: Collection[str]) -> dict[str, Profile]:
     profiles = {}
     for name, section in written.items():
         pins = section["pins"]

@@ -13,10 +13,12 @@ def located(text: str, node: Node, reading: Reading, *, is_local: bool) -> str:
     What is meant for another host keeps its `~`, for that host to expand.
     """
     if text.startswith("~"):
-        if not is_local:
-            return text
-        home = reading.environ.get("HOME")
-        return home + text[1:] if home and text[1:2] in ("", "/") else os.path.expanduser(text)  # noqa: PTH111
+        return with_home(text, reading) if is_local else text
     beside = Path(node.file).absolute().parent / text
     is_path = text.startswith(("./", "../")) or (text and not text.startswith("/") and os.path.exists(beside))  # noqa: PTH110
     return os.path.normpath(beside) if is_path else text
+
+
+def with_home(text: str, reading: Reading) -> str:
+    home = reading.environ.get("HOME")
+    return home + text[1:] if home and text[:2] in ("~", "~/") else os.path.expanduser(text)  # noqa: PTH111

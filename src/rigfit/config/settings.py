@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from rigfit.config.paths import with_home
 from rigfit.config.reading import Reading, suggestion
 from rigfit.config.shapes import Section
 from rigfit.config.values import Cors
@@ -15,7 +16,7 @@ _TIME_FORMATS = (
 
 
 def gateway_fields(settings: Section, reading: Reading) -> dict[str, Any]:
-    fields = settings.fields() | _store(settings.part("store")) | settings.part("performance").fields()
+    fields = settings.fields() | _store(settings.part("store"), reading) | settings.part("performance").fields()
     if settings.part("performance").get("disabled"):
         fields["performance_every"] = None
     optional = {
@@ -44,10 +45,12 @@ def _header_names(written: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(names.values())
 
 
-def _store(store: Section) -> dict[str, Any]:
-    if os.path.isdir(store.get("path", "")):  # noqa: PTH112 (it never raises)
+def _store(store: Section, reading: Reading) -> dict[str, Any]:
+    """A relative path starts at the working folder, as it does for llama-swap, whose file this may be."""
+    path = with_home(store.get("path", ""), reading)
+    if os.path.isdir(path):  # noqa: PTH112 (it never raises)
         raise store.at("path").error("store.path is a folder", "Name a file in it, such as activity.db.")
-    return store.fields()
+    return store.fields() | {"store_path": path or None}
 
 
 def _cors(section: Section) -> Cors:
