@@ -1,4 +1,5 @@
 import errno
+import os
 import stat
 
 import pytest
@@ -41,7 +42,7 @@ def test_any_bytes_are_text_or_are_refused_with_a_remedy(scratch_file, data):
 
 
 def test_a_file_that_cannot_be_read_is_named_with_the_cause(tmp_path):
-    (tmp_path / "latin").write_bytes(b"a\ncaf\xe9\n")
+    (tmp_path / "latin").write_bytes(b"\xef\xbb\xbfa\ncaf\xe9\n")
     with pytest.raises(ConfigError, match="latin:2: byte 0xe9"):
         read_written_text(tmp_path / "latin")
     with pytest.raises(ConfigError, match="limit of 4 B"):
@@ -56,6 +57,14 @@ def test_a_replaced_file_keeps_its_mode_and_its_link(tmp_path):
     link.symlink_to(target)
     write_atomically(link, b"new")
     assert (link.is_symlink(), target.read_text(), stat.S_IMODE(target.stat().st_mode)) == (True, "new", 0o600)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_file_that_root_replaces_keeps_its_owner(tmp_path):
+    write_atomically(tmp_path / "file", "old")
+    os.chown(tmp_path / "file", 1234, 5678)
+    write_atomically(tmp_path / "file", "new")
+    assert ((tmp_path / "file").stat().st_uid, (tmp_path / "file").stat().st_gid) == (1234, 5678)
 
 
 @pytest.mark.parametrize(

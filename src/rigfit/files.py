@@ -8,7 +8,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rigfit.errors import ConfigError, RigfitError
@@ -56,8 +56,9 @@ def read_written_text(path: Path, limit_bytes: int = 8 * MIB) -> str:
     try:
         text = data.decode(_encoding(data))
     except UnicodeDecodeError as failure:
-        line = data.count(b"\n", 0, failure.start) + 1
-        cause = f"byte {data[failure.start]:#04x} is not valid text"
+        decoded = failure.object  # without UTF-8's mark
+        line = decoded.count(b"\n", 0, failure.start) + 1
+        cause = f"byte {decoded[failure.start]:#04x} is not valid text"
         raise ConfigError(cause, "Save the file as UTF-8.", str(path), line) from failure
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -86,20 +87,24 @@ def _encoding(data: bytes) -> str:
 def replacing(target: Path, mode: int | None = None) -> Iterator[Path]:
     """Yield a path to fill, which replaces `target` in one step if the block succeeds and vanishes if it does not.
 
-    With no `mode`, an existing file keeps its own. A symbolic link is followed, not replaced.
+    An existing file keeps its owner where that is allowed, and with no `mode` its mode. A symbolic link is followed.
     """
     target = target.resolve()
     draft = None
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        old = target.stat() if target.exists() else None
         if mode is None:
-            mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else 0o644
+            mode = stat.S_IMODE(old.st_mode) if old else 0o644
         descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.", suffix=".part")
         os.close(descriptor)
         draft = Path(name)
         yield draft
         with draft.open("rb") as written:
             os.fsync(written.fileno())
+        if old:
+            with suppress(OSError):  # under sudo, a service's private config would otherwise become root's
+                os.chown(draft, old.st_uid, old.st_gid)
         draft.chmod(mode)
         draft.replace(target)
     except OSError as failure:
