@@ -162,3 +162,11 @@ def test_an_engines_nonsense_costs_neither_the_batch_nor_valid_json(store, odd):
     replies = [store.activity.page(), store.activity.stats(), store.activity.buckets(0, 2 * NOON, 60)]
     assert len(json.dumps(replies, allow_nan=False)) < 4000
     assert (replies[0]["total"], replies[1]["total_input_tokens"]) == (3, 3)
+
+
+def test_a_bench_of_the_prefix_cache_is_not_taken_for_the_models_speed():
+    with Store(None) as store:
+        for at, cached in ((1, False), (2, True)):
+            row = dict.fromkeys(results.Speed.__slots__, at)
+            store.results.add("bench", "a", "x", {"format": results.FORMAT, "cached": cached, "results": [row]}, at)
+        assert store.results.latest_benches()["a"].at == 1

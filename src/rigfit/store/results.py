@@ -86,8 +86,11 @@ class Results:
         return tuple(found for found in self.find(kind, model) if found.document.get("format") == FORMAT)
 
     def latest_benches(self) -> dict[str, Bench]:
-        """By model ID. A bench of a bare address is under `MODEL at URL`, so it is never taken for an entry's."""
-        benches = (_bench(found) for found in reversed(self.current("bench")))
+        """By model ID. A bench of a bare address is under `MODEL at URL`, so it is never taken for an entry's.
+
+        One of the prefix cache is left out, since its prompt speed is not the model's.
+        """
+        benches = (_bench(found) for found in reversed(self.current("bench")) if not found.document.get("cached"))
         return {bench.model: bench for bench in benches if bench}
 
 
