@@ -8,9 +8,13 @@ import time
 import psutil
 import pytest
 
-from rigfit.tuning import speeds, trials
+from rigfit.config import load_config
+from rigfit.inventory import Inventory
+from rigfit.tuning import meter, speeds, trials
 from rigfit.tuning.meter import read_reply
+from rigfit.tuning.workload import Cell, Workload
 from tests.support import standin
+from tests.support.checkpoints.ggufs import llama_gguf
 from tests.support.commands import rigfit, value_of, write_config
 from tests.support.gateway import gateway_process, standins
 from tests.support.real_engine import llama_server
@@ -43,9 +47,21 @@ def test_a_bench_launches_the_model_never_repeats_a_beginning_and_leaves_nothing
     assert not psutil.pid_exists(standin.journal(tmp_path / "j")[0]["pid"])
 
 
+def test_an_answer_that_ends_before_its_first_word_is_asked_for_again(tmp_path, monkeypatch):
+    empty = [True, True, False]  # the warm-up, then one round twice
+
+    def read(sent, events):
+        return read_reply(sent, events[-2:] if empty.pop(0) else events)
+
+    monkeypatch.setattr(meter, "read_reply", read)
+    words = ("--config", write_config(tmp_path, standins("m")), "--concurrency", 1, "--prompt-tokens", 9, *QUICK)
+    assert rigfit("bench", *words, "--json").json["results"][0]["completion_tokens"] == 4
+
+
 def test_a_real_engine_is_benched_and_compared_with_the_previous_build(tmp_path):
     engine = tmp_path / "llama-server"
-    entry = {"model": small_gguf(), "context": 512, "args": "-t 1"}
+    (tmp_path / "keys").write_text("its-own-key\n")
+    entry = {"model": small_gguf(), "context": 512, "args": f"-t 1 --api-key-file {tmp_path / 'keys'}"}
     config = write_config(tmp_path, {"m": entry}, engines={"llama.cpp": {"command": engine}})
     words = ("bench", "--config", config, "--prompt-tokens", 60, "--concurrency", 1, *QUICK)
     engine.write_text(f'#!/bin/sh\nexec "{llama_server()}" "$@"\n')
@@ -61,7 +77,8 @@ def test_any_address_can_be_benched_and_its_refusals_have_a_remedy(tmp_path):
     with gateway_process(tmp_path, {"apiKeys": ["sk-bench"], "models": standins("a", "b")}) as served:
         assert "--api-key" in rigfit("bench", "a", "--url", served.url, *QUICK).err
         assert "several models: a, b" in rigfit("bench", "--url", served.url, "--api-key", "sk-bench").err
-        document = rigfit("bench", "a", "--url", served.url, "--api-key", "sk-bench", *QUICK, "--json").json
+        with_login = served.url.replace("//", "//me:sk-bench@")
+        document = rigfit("bench", "a", "--url", with_login, "--api-key", "other", *QUICK, "--json").json
         assert document["model"].startswith("a at 127.0.0.1")
         assert "decode" in rigfit("bench", "b", "--config", served.config_file, *QUICK).out
         assert served.call("GET", "/running", headers={"x-api-key": "sk-bench"})[1]["running"][0]["model"] == "b"
@@ -116,20 +133,38 @@ def test_the_planner_drops_what_would_lose_context_before_any_launch(tmp_path, m
     assert "from 512 to 256" in document["trials"][1]["detail"]
 
 
-def test_a_killed_run_gives_the_gateway_its_devices_back_and_resumes(tmp_path):
+@pytest.mark.parametrize(
+    ("flags", "goal", "cell"),
+    [
+        ("-c 32768", "decode", Cell(256, 1)),
+        ("-c 32768", "prefill", Cell(8192, 1)),
+        ("-c 32768", "throughput", Cell(2048, 4)),
+        ("-c 4096", "throughput", Cell(716, 4)),
+        ("-c 32768 --device none", "prefill", Cell(2048, 1)),
+    ],
+)
+def test_prompts_overflow_a_gpus_usual_batch_and_not_its_cache(tmp_path, flags, goal, cell):
+    entry = {"cmd": f"llama-server -m {llama_gguf(tmp_path / 'm.gguf')} -ngl 99 {flags} --port ${{PORT}}"}
+    config = load_config(write_config(tmp_path, {"m": entry}, hardware="RTX 3090 + 64GiB RAM"))
+    plan = Inventory(config).plan(config.models["m"])
+    assert trials.cell_for(goal, config.models["m"], plan, Workload(128, 1)) == cell
+
+
+def test_a_killed_run_gives_the_gateway_its_devices_back_and_resumes(tmp_path, monkeypatch):
     journal = tmp_path / "j"
     with gateway_process(tmp_path, {"models": {"m": {"cmd": standin.command("--journal", journal)}}}) as served:
         served.chat("m")
-        words = ["tune", "m", "--config", str(served.config_file), "--try=--pace=0.05", "--max-tokens=4", "--json"]
+        words = ["tune", "m", "--config", str(served.config_file), "--try=--pace=100", "--max-tokens=4", "--json"]
         with subprocess.Popen([sys.executable, "-m", "rigfit", *words], stderr=subprocess.DEVNULL) as run:
-            while len(starts := standin.journal(journal, "start")) < 3:
+            while len({entry["pid"] for entry in standin.journal(journal, "request")}) < 3:  # the third never ends
                 assert run.poll() is None
                 time.sleep(0.01)
-            assert not psutil.pid_exists(starts[0]["pid"])
+            assert not psutil.pid_exists(standin.journal(journal)[0]["pid"])
             run.kill()
         assert served.chat("m")[0] == 200
         served.wait_for_log("left running by a borrower")
-        assert "Going on after the 1 launches" in rigfit(*words).err
+        monkeypatch.setattr(trials, "_LEAST_PATIENCE_SECONDS", 1)
+        assert "Going on after launch 1 " in rigfit(*words).err
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from rigfit.engines import ENGINES
 from rigfit.engines.engine import Knob
 from rigfit.tuning import sanity
 from rigfit.tuning.search import Measurement, Search
@@ -95,7 +96,8 @@ def test_output_is_sane_when_it_is_merely_worded_otherwise(answer, complaint):
         ('-sc={"a":1,"b":"}"},{"a":2}', [{"-sc": '{"a":1,"b":"}"}'}, {"-sc": '{"a":2}'}]),
         ("--no-mmap", [{"--no-mmap": ""}]),
         ("--mlock", [{"--mlock": None}]),
+        ("--cpu-moe", [{"--cpu-moe": None}]),
     ],
 )
 def test_the_operators_own_candidates(text, options):
-    assert list(read_try(text, ["server", "--mlock"]).options) == options
+    assert list(read_try(text, ["server", "--mlock", "-cmoe"], ENGINES["llama.cpp"].spellings).options) == options

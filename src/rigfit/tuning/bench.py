@@ -1,13 +1,14 @@
 """A bench: one Row for each prompt length and concurrency, and the change since the previous engine build."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import fmean, median
 from typing import Any
 
 from rigfit.store.results import FORMAT, Results
 from rigfit.tuning import speeds
-from rigfit.tuning.meter import Meter, Refused, tagged
+from rigfit.tuning.meter import Meter, NoText, Refused, tagged
 from rigfit.tuning.speeds import Figure, Round
 from rigfit.tuning.workload import Cell, Driver, Workload, longest_prompt
 
@@ -66,7 +67,8 @@ async def measure(
     meter: Meter, workload: Workload, wanted: Sequence[Cell], on_round: Callable[[Cell, int], None]
 ) -> tuple[list[Row], list[str]]:
     """With a note for each cell that the server refused. Raises if it refuses them all."""
-    await meter.ask(tagged(_WARM_UP), _WARM_UP_TOKENS)
+    with suppress(NoText):
+        await meter.ask(tagged(_WARM_UP), _WARM_UP_TOKENS)
     driver, rows, refusals = Driver(meter, workload), [], {}
     for cell in wanted:
         try:

@@ -8,7 +8,8 @@ import os
 import re
 import signal
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 from rigfit.config import Config, Entry
@@ -28,6 +29,7 @@ from rigfit.tuning.meter import Server
 
 _Value = TypeVar("_Value")
 _ENGINE_KEY = re.compile(r"""(?:--api[-_]key[ =]|(?:LLAMA|VLLM)_API_KEY=)['"]?([^\s,'"]+)""")
+_ENGINE_KEY_FILE = re.compile(r"""--api[-_]key[-_]file[ =]['"]?([^\s'"]+)""")
 _ABORT_GRACE_SECONDS = 2
 
 
@@ -86,13 +88,23 @@ async def _stop(instance: Instance, devices: Devices, logs: LogBook, grace_secon
     logs.close()
 
 
-def server_of(instance: Instance, key: str | None = None) -> Server:
-    """An engine that was given a key of its own is shown it."""
+def server_of(instance: Instance) -> Server:
     entry, url = instance.entry, instance.endpoint.url.rstrip("/")
-    inherited = (f"{name}={value}" for name, value in os.environ.items() if instance.argv)
-    own_key = _ENGINE_KEY.search(" ".join((*instance.argv, *instance.launch.env, *inherited)))
     name = instance.endpoint.served_name or entry.use_model_name or entry.id
-    return Server(f"{url}/v1", name, own_key[1] if own_key else key, f"{url}/metrics")
+    return Server(f"{url}/v1", name, _own_key(instance), f"{url}/metrics")
+
+
+def _own_key(instance: Instance) -> str | None:
+    """An engine that was given a key is shown it."""
+    inherited = (f"{name}={value}" for name, value in os.environ.items() if instance.argv)
+    given = " ".join((*instance.argv, *instance.launch.env, *inherited))
+    if key := _ENGINE_KEY.search(given):
+        return key[1]
+    if file := _ENGINE_KEY_FILE.search(given):
+        with suppress(OSError, ValueError):
+            lines = map(str.strip, Path(file[1]).read_text().splitlines())
+            return next((line for line in lines if line and not line.startswith("#")), None)
+    return None
 
 
 def run_to_the_end(work: Coroutine[Any, Any, _Value]) -> _Value:

@@ -34,6 +34,7 @@ async def at_address(url: str, model: str | None, key: str | None) -> AsyncItera
     if not valid:
         raise UsageError(f"{url!r} is not an HTTP address.", "Write it like http://127.0.0.1:8080/v1.")
     base = base if parts.path else f"{base}/v1"
+    key = None if "@" in parts.netloc else key  # a login in the address takes the same header
     server = Server(base, model or "", key, f"{base.removesuffix('/v1')}/metrics")
     if model is None:
         async with metering(server) as meter:

@@ -21,6 +21,9 @@ from rigfit.tuning.search import Changes, Measurement, Outcome
 from rigfit.tuning.workload import Cell, Driver, Workload, longest_prompt
 
 _SCORES = {"decode": speeds.decode_speed, "prefill": speeds.prefill_speed, "throughput": speeds.total_speed}
+# Two batch sizes measure alike unless the prompts in flight overflow the smaller. GPUs are given batches of thousands.
+_GPU_PROMPTS = {"prefill": 4 * LONG_PROMPT, "throughput": LONG_PROMPT}
+_CPU_PROMPTS = {"prefill": LONG_PROMPT}
 _PATIENCE = 5  # times what the baseline took, after which a trial has hung or is too slow to matter
 _LEAST_PATIENCE_SECONDS = 15
 _CONTEXT_KEPT = 0.9  # of one that nobody asked for
@@ -62,11 +65,13 @@ def _is_a_range(plan: Plan) -> bool:
 
 
 def cell_for(goal: TuningGoal, entry: Entry, plan: Plan, workload: Workload) -> Cell:
-    context = plan.fit.context if plan.fit else None
-    length = LONG_PROMPT if goal == "prefill" else SHORT_PROMPT
-    length = min(length, longest_prompt(context, workload.max_tokens)) if context else length
     several = max(2, entry.wish.concurrency) if entry.wish else entry.concurrency_limit or SEVERAL
-    return Cell(None if workload.prompts else length, several if goal == "throughput" else 1)
+    at_once = several if goal == "throughput" else 1
+    length = (_GPU_PROMPTS if plan.gpus else _CPU_PROMPTS).get(goal, SHORT_PROMPT)
+    if plan.fit and plan.fit.context:
+        share = min(1, max(1, plan.fit.concurrency or 1) / at_once)  # llama.cpp fails requests that overfill one cache
+        length = min(length, longest_prompt(int(plan.fit.context * share), workload.max_tokens))
+    return Cell(None if workload.prompts else length, at_once)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """The operator's own candidates, as `--try` gives them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rigfit.engines.engine import Knob
 from rigfit.errors import UsageError
@@ -11,14 +11,14 @@ _FORM = "Write --try=FLAG=V1,V2, such as --try=--threads=4,8. Part values that h
 _PIECE = re.compile(r'"(?:[^"\\]|\\.)*"|.', re.DOTALL)
 
 
-def read_try(text: str, command: Sequence[str]) -> Knob:
+def read_try(text: str, command: Sequence[str], spellings: Callable[[str], Sequence[str]]) -> Knob:
     """A flag with no values is a switch, which is tried the other way from how `command` has it."""
     flag, equals, listed = text.partition("=")
     flag = f"--{flag}" if flag[:1].islower() else flag
     if not _FLAG.fullmatch(flag):
         raise UsageError(f"--try cannot read {text!r}: it does not begin with a flag.", _FORM)
     if not equals:
-        return Knob(flag, ({flag: None if flag in command else ""},))
+        return Knob(flag, ({flag: "" if set(spellings(flag)).isdisjoint(command) else None},))
     if not (values := [value for value in map(str.strip, _split(listed)) if value]):
         raise UsageError(f"--try gives {flag} no value.", _FORM)
     return Knob(flag, tuple({flag: value} for value in dict.fromkeys(values)))

@@ -10,6 +10,7 @@ from rigfit.client import Client
 from rigfit.config import Config, Entry, mask_argv, parse_config, with_port
 from rigfit.engines import ENGINES
 from rigfit.engines.engine import Knob, TuningGoal
+from rigfit.engines.wrappers import unwrap
 from rigfit.errors import RigfitError, UsageError
 from rigfit.files import read_written_text, rewrite_written_text
 from rigfit.inventory import Inventory
@@ -54,7 +55,8 @@ class Tuning:
         spellings = ENGINES[plan.engine].spellings if plan.engine else lambda flag: (flag,)
         editor = Editor(Edited(read_written_text(self.file), config), str(self.file), entry.id, spellings)
         self._candidates = Candidates(editor, inventory)
-        self._knobs = [read_try(text, plan.launch.argv) for text in tries] or _own_knobs(entry, inventory, goal)
+        words = unwrap(plan.launch.argv, {}).argv
+        self._knobs = [read_try(text, words, spellings) for text in tries] or _own_knobs(entry, inventory, goal)
         self._inventory, self._workload = inventory, workload
         self._cell = cell_for(goal, entry, plan, workload)
         self._build = plan.launch.key.build if plan.launch.key else ""
@@ -71,7 +73,7 @@ class Tuning:
     ) -> Verdict:
         journal = Journal(self._identity, fresh=fresh, applying=applying)
         if done := len(journal.saved.measurements):
-            watcher.tell(f"Going on after the {done} launches of an earlier run. --fresh starts again.")
+            watcher.tell(f"Going on after launch {done} of an earlier run. --fresh starts again.")
         trials = Trials(self._candidates, self._inventory, self.goal, self._cell, self._workload, journal)
         search = Search(self._knobs, self._candidates.obstacle, budget_seconds)
         steps, took = search.steps(), list[float]()

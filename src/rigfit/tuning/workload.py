@@ -3,13 +3,15 @@
 import hashlib
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
-from rigfit.tuning.meter import Meter, tagged
+from rigfit.tuning.meter import Meter, NoText, tagged
 from rigfit.tuning.prompts import builtin_prompt
 from rigfit.tuning.speeds import Round
 
 _TOKENIZER_MARGIN = 1.25  # a small vocabulary needs this many more tokens for a text
+_SECOND_CHANCES = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +46,13 @@ class Driver:
         self._numbers: Iterator[int] = itertools.count()
 
     async def round(self, cell: Cell) -> Round:
+        """Sampling now and then ends an answer before its first word, which says nothing of the server."""
+        for _ in range(_SECOND_CHANCES):
+            with suppress(NoText):
+                return await self._round(cell)
+        return await self._round(cell)
+
+    async def _round(self, cell: Cell) -> Round:
         prompts = [tagged(self._next_prompt(cell)) for _ in range(cell.concurrency)]
         if self.workload.cached:
             await self.meter.ask_together(prompts, self.workload.max_tokens)
