@@ -19,7 +19,7 @@ _VENDOR_OF_BRAND = {brand: vendor for vendor, brands in _BRANDS.items() for bran
 _SYNONYMS = {"mobile": "laptop", "notebook": "laptop"}
 _FILLER = re.compile(
     r"\((?:tm|r)\)|[™®]|\b(?:\d{1,3}[- ]core|gddr\dx?|hbm\de?|gpus?|graphics|cards?|vram|unified|memory|generation"
-    r"|nvlink|workstation|edition|founders|fe|macbook (?:pro|air)|mac (?:studio|mini|pro))\b"
+    r"|nvlink|each|workstation|edition|founders|fe|macbook (?:pro|air)|mac (?:studio|mini|pro))\b"
 )
 
 

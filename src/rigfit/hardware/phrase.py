@@ -14,13 +14,19 @@ _LIMIT_CHARACTERS = 1000
 _FLAGS = re.IGNORECASE | re.ASCII
 _SEPARATOR = re.compile(r"(?:(?<!\bai max)\+|[,;&]|\b(?:and|with|plus)\b|\bw/)(?![^()]*\))", _FLAGS)
 _MODULES = r"(?:\b(?P<modules>\d{1,2}) ?x ?)?"
-_RAM_KIND = r"(?:(?:lp)?ddr\dx?(?:[- ](?P<rate>\d{4}))?(?: ram)?|(?:system |host )?d?ram|(?:system|host) memory)\b"
+_RAM_KIND = r"(?:(?:lp)?ddr\dx?(?:[- ](?P<rate>\d{4}))?(?: ram)?|(?:system |host |unified )?d?ram|(?:system|host) memory)\b"
 _RAM_AFTER = re.compile(rf"{_MODULES}(?P<size>{SIZE}) ?(?:of )?{_RAM_KIND}", _FLAGS)
-_RAM_BEFORE = re.compile(rf"ram:? ?(?P<size>{SIZE})|(?P<bare>{SIZE})(?: (?:of )?(?:unified )?memory| unified)?", _FLAGS)
+_RAM_ALONE = re.compile(
+    rf"(?:{_RAM_KIND}:? ?{_MODULES})?(?P<size>{SIZE})(?: (?:of )?(?:unified )?memory| unified)?", _FLAGS
+)
+_RAM_DETAIL = re.compile(r"\b(?:(?:non-)?ecc|(?:so-?|l?r|u)?dimms?|cl\d\d)\b|(?<=\d{4}) ?(?:mhz|mt/s)\b", _FLAGS)
+_RAM_WORD = re.compile(r"\b(?:d?ram|(?:lp)?ddr\dx?)\b", _FLAGS)
 _VRAM = re.compile(rf"{SIZE} ?(?:of )?vram", _FLAGS)
 _OPERATING_SYSTEM = re.compile(r"(?:ubuntu|debian|fedora|arch|nixos|linux|macos|windows|wsl)\b.*", _FLAGS)
-_PROCESSOR = re.compile(r"(?:amd |intel )?(?:ryzen [3579]|ryzen threadripper|threadripper|epyc|xeon|core)\b.*", _FLAGS)
-_NO_DEVICE = re.compile(r"cpu(?:[- ]only)?|no gpus?|nvlink", _FLAGS)
+_PROCESSOR = re.compile(r"(?:amd |intel )?(?:ryzen [3579]|(?:ryzen )?threadripper|epyc|xeon|core|i[3579])\b.*", _FLAGS)
+_NO_DEVICE = re.compile(
+    rf"cpu(?:[- ]only)?|no gpus?|nvlink|(?:\d+x )?{SIZE}(?: (?:nvme|ssd|hdd|disk|storage))+", _FLAGS
+)
 _COUNT_WORDS = {"single": 1, "one": 1, "dual": 2, "two": 2, "triple": 3, "three": 3, "quad": 4, "four": 4}
 _COUNT_BEFORE = re.compile(
     rf"(?P<count>\d{{1,3}}|{'|'.join(_COUNT_WORDS)})(?: ?x ?| (?![mgt]i?b?\b))(?P<name>.+)", _FLAGS
@@ -35,7 +41,7 @@ def read_phrase(phrase: str) -> dict[str, Any]:
     description: dict[str, Any] = {"gpus": []}
     for part in _SEPARATOR.split(_tidied(phrase)):
         while match := _RAM_AFTER.search(part):
-            _set_ram(description, parse_size(match["size"]) * int(match["modules"] or 1), match["rate"])
+            _set_ram(description, match)
             part = f"{part[: match.start()]} {part[match.end() :]}"
         if part := part.strip():
             _add(description, part)
@@ -43,15 +49,19 @@ def read_phrase(phrase: str) -> dict[str, Any]:
 
 
 def _tidied(phrase: str) -> str:
-    text = " ".join(re.sub(r"[×*]", "x", phrase).split()).strip("\"'“”‘’\ufeff")
+    text = " ".join(_RAM_DETAIL.sub("", re.sub(r"[×*]", "x", phrase)).split()).strip("\"'“”‘’\ufeff")
     text = re.sub(r"(?<=b)(?=v?ram\b)", " ", text, flags=_FLAGS)
     return re.sub(r"\b(\d{1,3}) ?x(?=\d)", r"\1x ", text, flags=_FLAGS)
 
 
 def _add(description: dict[str, Any], part: str) -> None:
     gpus = description["gpus"]
-    if match := _RAM_BEFORE.fullmatch(part):
-        _set_ram(description, parse_size(match["size"] or match["bare"]))
+    if match := _RAM_ALONE.fullmatch(part):
+        _set_ram(description, match)
+    elif _NO_DEVICE.fullmatch(part):
+        return
+    elif _RAM_WORD.search(part):
+        raise UsageError(f"{part!r} in the hardware phrase is not understood.", "Write the RAM like `+ 64GiB RAM`.")
     elif _OPERATING_SYSTEM.fullmatch(part):
         description["os"] = part
     elif _PROCESSOR.fullmatch(part):
@@ -63,7 +73,7 @@ def _add(description: dict[str, Any], part: str) -> None:
     elif match := _COUNT_BEFORE.fullmatch(part) or _COUNT_AFTER.fullmatch(part):
         count = match["count"].lower()
         gpus.append({"name": match["name"].strip(), "count": _COUNT_WORDS.get(count) or int(count)})
-    elif not _NO_DEVICE.fullmatch(part):
+    else:
         gpus.append({"name": part})
 
 
@@ -73,12 +83,13 @@ def _same_chip(first: str, second: str) -> bool:
     return bool(variants) and variants[0].unified and variants == variants_of(second)
 
 
-def _set_ram(description: dict[str, Any], total_bytes: int, megatransfers_per_s: str | None = None) -> None:
+def _set_ram(description: dict[str, Any], match: re.Match[str]) -> None:
     if "ram" in description:
         raise UsageError(
             "The hardware phrase gives the RAM twice: a size that stands alone means RAM.",
             "Put a card's size beside its name, as in `RTX 3060 12GB + 32GiB RAM`.",
         )
+    total_bytes = parse_size(match["size"]) * int(match["modules"] or 1)
     description["ram"] = {"total": f"{total_bytes}B"}
-    if megatransfers_per_s:
+    if megatransfers_per_s := match["rate"]:
         description["ram"]["bandwidth"] = f"{int(megatransfers_per_s) * _DUAL_CHANNEL_BYTES / 1000}GB/s"
