@@ -175,6 +175,32 @@ def test_rope_scaling_sets_the_context_limit(read, scaling, limit):
     assert read("tiny", rope_scaling=scaling).shape.context_limit == limit
 
 
+@pytest.mark.parametrize(
+    ("own", "files", "limit"),
+    [
+        ({"seq_length": 1024}, {}, 1024),
+        ({"model_max_length": 131_072}, {}, 131_072),
+        ({"model_max_length": 10**30}, {}, 2048),
+        ({}, {"tokenizer_config.json": {"model_max_length": 512}}, 2048),
+        ({"position_embedding_type": "absolute"}, {"tokenizer_config.json": {"model_max_length": 2046}}, 2046),
+        ({"position_embedding_type": "absolute"}, {"tokenizer_config.json": {"model_max_length": 10**30}}, 2048),
+        ({}, {"sentence_bert_config.json": {"max_seq_length": 256}}, 256),
+    ],
+)
+def test_the_context_limit_is_the_one_that_vllm_enforces(tmp_path, own, files, limit):
+    config_folder(tmp_path, "tiny", **own)
+    for name, document in files.items():
+        (tmp_path / name).write_text(json.dumps(document))
+    assert read_checkpoint(str(tmp_path)).shape.context_limit == limit
+
+
+def test_shards_numbered_from_zero_are_all_counted_without_an_index(tmp_path):
+    config_folder(tmp_path, "tiny")
+    for number in range(3):
+        write_safetensors(tmp_path / f"model-0000{number}-of-00002.safetensors", {f"t{number}": ("BF16", 8, 8)})
+    assert len(read_checkpoint(str(tmp_path)).tensors) == 3
+
+
 def test_drafts(read):
     assert read("qwen3.6-27b-dflash").draft == DraftRole("dflash", 16)
     assert read("qwen3.6-27b-dflash", dflash_config={"block_size": 8}, markov_rank=256).draft == DraftRole("dspark", 8)

@@ -11,7 +11,7 @@ from rigfit.checkpoints.config_layers import (
     layer_kinds,
     listed_layers,
 )
-from rigfit.checkpoints.fields import MAX_LAYERS, Fields
+from rigfit.checkpoints.fields import MAX_COUNT, MAX_LAYERS, Fields
 
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _CONTEXT = (
@@ -20,7 +20,8 @@ _CONTEXT = (
     "max_seq_len",
     "seq_length",
     "max_sequence_length",
-    "model_max_length",
+    "max_seq_length",
+    "seq_len",
 )
 _MTP_LAYERS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules")
 _ASSUMED_CONTEXT = 2048  # what vLLM assumes too (config/model.py)
@@ -76,7 +77,7 @@ def shape_doubts(model: Fields) -> list[str]:
         doubts.append(f"Layers of the unknown type {', '.join(unknown)} are counted as full attention.")
     if model.has("index_topk"):
         doubts.append("The cache of its sparse-attention indexer is not counted.")
-    if not model.count(*_CONTEXT):
+    if not _stated_context(model):
         doubts.append(f"config.json states no context limit, so {_ASSUMED_CONTEXT:,} tokens are assumed.")
     return doubts
 
@@ -89,11 +90,20 @@ def _layers(model: Fields, count: int) -> tuple[Layer, ...]:
 
 def _context_limit(model: Fields) -> int:
     """As vLLM 0.32 derives it (config/model.py): two kinds of rope scaling stretch the stated limit."""
-    stated = model.count(*_CONTEXT) or _ASSUMED_CONTEXT
+    stated = _stated_context(model) or _ASSUMED_CONTEXT
     rope = model.section("rope_scaling", "rope_parameters")
     if rope.text("rope_type", "type") not in ("linear", "dynamic") or family_of(model).startswith("gemma3"):
         return stated
     return max(1, int(stated * rope.number("factor", default=1.0)))
+
+
+def _stated_context(model: Fields) -> int:
+    """The smallest of the limits, except that `model_max_length` overrules them all, as Command R needs."""
+    for keys in (("model_max_length",), _CONTEXT):
+        values = (model.values.get(key) for key in keys)
+        if limits := [int(value) for value in values if isinstance(value, int | float) and 1 <= value <= MAX_COUNT]:
+            return min(limits)
+    return model.count(_CONTEXT[0])
 
 
 def _feed_forward_size(model: Fields, hidden_size: int) -> int:

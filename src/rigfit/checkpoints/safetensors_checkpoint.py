@@ -18,6 +18,8 @@ from rigfit.checkpoints.safetensors_weights import estimated_weights, measured_w
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_SENTENCE_CONFIG = "sentence_bert_config.json"
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.safetensors")
 _PLAIN_TYPES = {"float32": "f32", "float16": "f16", "F32": "f32", "F16": "f16", "BF16": "bf16"}
@@ -56,7 +58,7 @@ def read_safetensors_checkpoint(reference: str, folder: Folder) -> Checkpoint:
         reference=reference,
         format="safetensors",
         architecture=model.text("model_type") or "unknown",
-        shape=shape,
+        shape=replace(shape, context_limit=_embedding_limit(folder, model, shape.context_limit)),
         weights=weights,
         quantization=quantization,
         fingerprint=folder.fingerprint([CONFIG, *(shards or folder.files.keys() & {INDEX})]),
@@ -86,7 +88,12 @@ def weight_files(folder: Folder) -> list[str]:
     if set(listed).isdisjoint(present):
         listed = by_name  # quantizers copy the original's index beside shards of their own
     folder.require(listed)
-    return listed or present
+    return listed if listed and mapped else present
+
+
+def is_main_weights(name: str) -> bool:
+    """As opposed to a side file, such as the MTP layers', whose absence only the index shows."""
+    return name == "model.safetensors" or _SHARD.fullmatch(name) is not None
 
 
 def _numbered_set(stem: str, total: str) -> list[str]:
@@ -98,7 +105,7 @@ def _chat_template(folder: Folder) -> str | None:
     with suppress(UnreadableModel):
         if "chat_template.jinja" in folder.files:
             return folder.text("chat_template.jinja")
-        for name in ("tokenizer_config.json", "chat_template.json"):
+        for name in (_TOKENIZER_CONFIG, "chat_template.json"):
             template = folder.document(name).get("chat_template")
             if isinstance(template, list):
                 named = (item for item in template if isinstance(item, dict) and item.get("name") == "default")
@@ -106,6 +113,16 @@ def _chat_template(folder: Folder) -> str | None:
             if isinstance(template, str):
                 return template
     return None
+
+
+def _embedding_limit(folder: Folder, model: Fields, limit: int) -> int:
+    """Embedding models state their limit beside config.json, and vLLM refuses more (config/model.py, 0.11 to 0.35)."""
+    with suppress(UnreadableModel):
+        if stated := Fields(folder.document(_SENTENCE_CONFIG), _SENTENCE_CONFIG).count("max_seq_length"):
+            return stated
+        if model.text("position_embedding_type") == "absolute":
+            return min(limit, Fields(folder.document(_TOKENIZER_CONFIG), "").count("model_max_length") or limit)
+    return limit  # a tokenizer with no limit states 10³⁰, which is no count
 
 
 def _with_stored_mtp(shape: Shape, model: Fields, names: Collection[str]) -> Shape:
