@@ -218,6 +218,35 @@ def test_a_folder_of_ggufs_gives_a_default_and_its_variants(tmp_path):
     assert [read(tmp_path).path, read(f"{tmp_path}:q8_0").path] == paths == list(variants(str(tmp_path)))
 
 
+def test_a_folder_whose_only_gguf_lies_below_config_json_means_that_gguf(tmp_path):
+    first = tiny_gguf(tmp_path / "UD-Q4_K_XL" / "m-UD-Q4_K_XL.gguf", shards=2)
+    build.config_folder(tmp_path, "tiny")
+    assert read(tmp_path).path == str(first)
+
+
+@pytest.mark.parametrize(
+    "companion", ["org_Qwen3-imatrix.gguf", "imatrix_unsloth.gguf", "mtp-m-Q8_0.gguf", "MTP/m-Q4_0-MTP.gguf"]
+)
+def test_importance_matrices_and_drafts_are_not_variants(tmp_path, companion):
+    models = [str(tiny_gguf(tmp_path / name)) for name in ("m-IQ2XXS-imatrix.gguf", "m-MTP-Q8_0.gguf")]
+    tiny_gguf(tmp_path / companion)
+    assert list(variants(str(tmp_path))) == models
+    assert read(f"{tmp_path}:{companion}").path == str(tmp_path / companion)
+
+
+@pytest.mark.parametrize(
+    ("tag", "name"), [("i1-Q4_K_M", "m.i1-Q4_K_M.gguf"), ("i-compact", "m-APEX-I-Compact.gguf"), ("F16", None)]
+)
+def test_a_tag_may_be_any_whole_words_of_a_name(tmp_path, tag, name):
+    for published in ("m.i1-Q4_K_M.gguf", "m-APEX-I-Compact.gguf", "m-BF16.gguf"):
+        (tmp_path / published).touch()
+    if name is None:
+        with pytest.raises(MissingModel, match="no quantization named"):
+            read(f"{tmp_path}:{tag}")
+    else:
+        assert tiny_gguf(tmp_path / name).samefile(read(f"{tmp_path}:{tag}").path)
+
+
 def test_home_links_accents_and_files_without_an_extension(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     blob = tiny_gguf(tmp_path / "blobs" / "sha256-1234")

@@ -1,4 +1,5 @@
 import errno
+import json
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,16 @@ import pytest
 from rigfit.checkpoints import MissingModel, discover, download, read_checkpoint, variants
 from rigfit.errors import RigfitError
 from rigfit.progress import unreported
-from tests.support.checkpoints import CONFIGS, config_folder, llama_gguf, llama_tensors, projector_gguf, tiny_gguf
+from tests.support.checkpoints import (
+    CONFIGS,
+    config_folder,
+    llama_gguf,
+    llama_tensors,
+    projector_gguf,
+    tiny_gguf,
+    write_safetensors,
+)
+from tests.support.hub import running_hub
 
 
 @pytest.fixture
@@ -64,10 +74,11 @@ def test_an_old_listing_is_refreshed_and_still_serves_when_the_hub_is_down(hub, 
     assert len(read_checkpoint(hub.publish(quants, published)).shape.layers) == 3
 
 
-def test_offline_never_asks(hub, quants, monkeypatch):
+@pytest.mark.parametrize("variable", ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
+def test_offline_never_asks(hub, quants, monkeypatch, variable):
     with pytest.raises(MissingModel, match="network is not to be used"):
         read_checkpoint(quants, offline=True)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv(variable, "1")
     with pytest.raises(MissingModel, match="network is not to be used"):
         read_checkpoint(quants)
     assert not hub.requests
@@ -84,6 +95,39 @@ def test_a_tag_chooses_the_file(quants, form, label):
 def test_an_absent_tag_gets_the_nearest(quants):
     with pytest.raises(MissingModel, match=r"no quantization named Q4_K_S\.\nThe nearest are Q4_K_M"):
         read_checkpoint(f"{quants}:Q4_K_S")
+
+
+def test_a_cached_draft_does_not_stand_for_its_model(hub, published):
+    model = read_checkpoint(str(tiny_gguf(published / "m-Q8_0.gguf", layers=3)))
+    tiny_gguf(published / "mtp-m-Q8_0.gguf", layers=1)
+    draft = fetch(f"{hub.publish('org/m', published)}:mtp-m-Q8_0.gguf")
+    assert read_checkpoint("org/m:Q8_0").shape == read_checkpoint("org/m").shape == model.shape
+    assert read_checkpoint(draft.reference) == draft
+
+
+def test_a_model_that_was_cached_without_its_projector_is_usable_offline(quants):
+    Path(fetch(quants).projector.path).unlink()
+    offline = read_checkpoint(quants, offline=True)
+    assert (offline.path is not None, offline.projector, discover([])) == (True, None, (f"{quants}:Q4_K_M",))
+    assert fetch(quants).projector.path
+
+
+@pytest.mark.parametrize(
+    ("address", "remedy"),
+    [
+        ("https://huggingface.co/org/m/resolve/main/Q8_0/m%201.gguf?download=true", "Write org/m:Q8_0/m 1.gguf."),
+        ("hf.co/org/m/blob/main/config.json", "Write org/m."),
+        ("https://huggingface.co/org/m/tree/main", "Write org/m."),
+        ("hf://org/m/m-Q8_0.gguf", "Write org/m:m-Q8_0.gguf."),
+        ("https://huggingface.co/org/m/tree/4bit", "hf download org/m --revision 4bit"),
+        ("org/m@v2", "hf download org/m --revision v2"),
+    ],
+)
+def test_a_pasted_address_gets_the_name_to_write(hub, address, remedy):
+    with pytest.raises(MissingModel) as refusal:
+        read_checkpoint(address)
+    assert remedy in refusal.value.remedy
+    assert not hub.requests
 
 
 def test_variants_are_all_the_repositorys_even_when_one_is_here(quants):
@@ -126,6 +170,29 @@ def test_a_safetensors_download_is_where_the_library_looks_for_it(hub, published
     assert discover([]) == ("org/m",)
     with pytest.raises(MissingModel, match="holds no GGUF files"):
         read_checkpoint("org/m:Q4_K_M")
+
+
+def test_an_embedding_models_dense_modules_are_downloaded_once(hub, published):
+    config_folder(published, "tiny", tensors=llama_tensors(CONFIGS["tiny"]))
+    wanted = ["2_Dense/config.json", "2_Dense/model.safetensors", "3_Dense/pytorch_model.bin"]
+    for name in [*wanted, "2_Dense/pytorch_model.bin", "4bit/model.safetensors"]:
+        (published / name).parent.mkdir(exist_ok=True)
+        (published / name).write_text(name)
+    snapshot = Path(fetch(hub.publish("org/m", published)).path)
+    assert sorted(str(path.relative_to(snapshot)) for path in snapshot.glob("*/*")) == wanted
+
+
+def test_a_download_that_lacks_only_a_side_file_of_weights_is_not_taken_for_whole(hub, published):
+    config_folder(published, "tiny", tensors=llama_tensors(CONFIGS["tiny"]), shards=2)
+    write_safetensors(published / "mtp.safetensors", {"mtp.fc.weight": ("BF16", 8, 8)})
+    index = json.loads((published / "model.safetensors.index.json").read_text())
+    index["weight_map"]["mtp.fc.weight"] = "mtp.safetensors"
+    (published / "model.safetensors.index.json").write_text(json.dumps(index))
+    planned = read_checkpoint(hub.publish("org/m", published))
+    (published / "mtp.safetensors").write_bytes(bytes((published / "mtp.safetensors").stat().st_size))
+    with pytest.raises(RigfitError, match="arrived damaged"):
+        download(planned, unreported)
+    assert read_checkpoint("org/m").path is None
 
 
 def test_a_config_that_another_program_cached_is_enough_to_plan_offline(hub, tmp_path):
@@ -217,6 +284,52 @@ def test_an_absent_repository_and_a_busy_hub_are_told_apart(hub):
         read_checkpoint("org/nothing")
 
 
+def test_a_token_without_permission_is_not_told_to_check_the_spelling(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_fine_grained")
+    hub.status = 403
+    with pytest.raises(MissingModel, match=r"(?s)refuses access to org/m.*gated repositories"):
+        read_checkpoint("org/m")
+
+
+def test_the_file_server_gets_no_token_and_is_named_when_it_fails(hub, quants, monkeypatch, tmp_path):
+    with running_hub(monkeypatch, tmp_path / "hf") as files:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_TOKEN", "hf_secret")
+        hub.files_at, files.status = files.url, 403
+        with pytest.raises(MissingModel, match=rf"Cannot reach 127\.0\.0\.1:{files.server_port} .*status 403"):
+            read_checkpoint(quants)
+    assert (hub.tokens, files.tokens) == ({"Bearer hf_secret"}, {None})
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hub.files_at = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        with pytest.raises(MissingModel, match=f"Cannot reach {hub.files_at.removeprefix('http://')} "):
+            read_checkpoint(quants)
+
+
+def test_a_proxy_that_cannot_be_used_and_an_unreadable_token_are_named(hub, monkeypatch, tmp_path):
+    (tmp_path / "hf" / "token").mkdir(parents=True)
+    with pytest.raises(MissingModel, match=r"Cannot read the hub's token in .*token: Is a directory"):
+        read_checkpoint("org/m")
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    huggingface_hub.close_session()
+    monkeypatch.setenv("all_proxy", hub.url.replace("http", "socks"))
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(MissingModel, match=r"(?s)Unknown scheme for proxy.*ALL_PROXY"):
+        read_checkpoint("org/m")
+
+
+def test_a_web_page_in_a_files_place_is_not_remembered(hub, published):
+    config = config_folder(published, "tiny") / "config.json"
+    hub.publish("org/m", published)
+    sound = config.read_text()
+    config.write_text("<html>Sign in to this network".ljust(len(sound)))
+    with pytest.raises(RigfitError, match="a web page"):
+        read_checkpoint("org/m")
+    config.write_text(sound)
+    assert read_checkpoint("org/m").architecture == "llama"
+
+
 def test_a_closed_or_silent_hub_fails_whatever_the_librarys_timeouts_say(hub, monkeypatch):
     monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "1500000000")
     monkeypatch.setattr("rigfit.checkpoints.hub_client.ANSWER_SECONDS", 0.05)
@@ -245,6 +358,7 @@ def test_discovery_lists_each_model_once_and_nothing_else(tmp_path):
         tiny_gguf(tmp_path / "a" / "split.gguf", shards=2),
         config_folder(tmp_path / "b" / "deep", "tiny", tensors=llama_tensors(CONFIGS["tiny"])),
     ]
+    models.append(tiny_gguf(config_folder(tmp_path / "c", "tiny") / "Q8_0" / "m.gguf"))
     projector_gguf(tmp_path / "a" / "mmproj-F16.gguf")
     projector_gguf(tmp_path / "alone" / "mmproj-F16.gguf")
     config_folder(tmp_path / "editor", {"theme": "dark"})

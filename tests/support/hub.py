@@ -20,9 +20,11 @@ class Hub(ThreadingHTTPServer):
         self.repositories = {}
         self.gates = {}
         self.requests = []
+        self.tokens = set()
         self.ranges = []
         self.sent_bytes = 0
         self.status = None  # answers every request
+        self.files_at = ""  # the address of the server that a file's request is sent on to
         self.ignores_ranges = False
         self.drops_after_bytes = None  # of each reply
         self.corrupts = False
@@ -54,6 +56,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, address = self.server, urlsplit(self.path)
         hub.requests.append(self.path)
+        hub.tokens.add(self.headers["Authorization"])
         route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)/(\w+)/(\w+)/?(.*)", unquote(address.path))
         if hub.status:
             return self._reply(hub.status)
@@ -71,7 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.gates[name] and self.headers["Authorization"] != f"Bearer {hub.gates[name]}":
             return self._reply(401, {"X-Error-Code": "GatedRepo"})
         if action == "resolve":
-            return self._reply(302, {"Location": self.path.replace("/resolve/", "/stored/")})
+            return self._reply(302, {"Location": hub.files_at + self.path.replace("/resolve/", "/stored/")})
         return self._send_file(folder / file)
 
     def _reply(self, status, headers=None, body=None):
@@ -108,7 +111,7 @@ class _Handler(BaseHTTPRequestHandler):
 def running_hub(monkeypatch, cache_home):
     """Points this process and its children at a new hub, with an empty cache and no token."""
     hub = Hub()
-    for name in ("HF_TOKEN", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE"):
+    for name in ("HF_TOKEN", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
     monkeypatch.setenv("HF_HOME", str(cache_home))

@@ -37,7 +37,7 @@ def _walk(root: Path, depth: int, visited: set[Path]) -> Iterator[Path]:
     visited.add(root.resolve())
     with suppress(RigfitError, OSError):
         folder = LocalFolder(root)
-        if holds_checkpoint(folder) and _describes_a_model(folder):
+        if _describes_a_model(folder) and holds_checkpoint(LocalFolder(root, depth=1)):
             yield root
         yield from (root / name for name in models_in(folder).values())
         with os.scandir(root) as entries:
@@ -58,7 +58,7 @@ def _cached(repository: Repository) -> Iterator[tuple[str, str]]:
     """Each whole model's real path, and its reference."""
     tags = {tag for snapshot in repository.snapshots() for tag in models_in(LocalFolder(snapshot, depth=2))}
     for tag in [None, *sorted(tags)]:
-        location = cached_location(repository, tag)
+        location = cached_location(repository, tag, offline=True)
         if location is not None and (tag is None) == (location.gguf is None):
             path = Path(location.folder.path(location.gguf or "") or "")
             yield str(path.resolve()), f"{repository.name}:{tag}" if tag else repository.name

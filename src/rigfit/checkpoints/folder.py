@@ -21,7 +21,7 @@ from rigfit.memory import MIB, format_size
 
 MAX_SETTINGS_BYTES = 16 * MIB
 MAX_TABLE_BYTES = 64 * MIB  # an index or a tokenizer
-_BLOB_NAME = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+CONTENT_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,14 +47,16 @@ class Folder(ABC):
         """Where a file, or the folder itself, is on this disk."""
 
     def content(self, name: str) -> bytes:
-        return self.ranges(name).read(0, self.files[name].size_bytes)
+        file = self.ranges(name)
+        data = file.read(0, file.size_bytes)
+        file.refuse_impostor(data)
+        return data
 
     def text(self, name: str, limit_bytes: int = MAX_SETTINGS_BYTES) -> str:
         file = self.ranges(name)
         if file.size_bytes > limit_bytes:
             raise file.damaged(f"it has {format_size(file.size_bytes)}, and the limit is {format_size(limit_bytes)}")
         data = self.content(name)
-        file.refuse_impostor(data)
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
 
@@ -132,7 +134,7 @@ def _list_files(folder: Path, prefix: str, depth: int) -> Iterable[tuple[str, Fi
 def _describe(entry: os.DirEntry[str]) -> File:
     """The hub's cache links each file to a blob named by its hash, so a download keeps its identity."""
     status = entry.stat()
-    if entry.is_symlink() and _BLOB_NAME.fullmatch(blob := Path(entry.path).readlink().name):
+    if entry.is_symlink() and CONTENT_HASH.fullmatch(blob := Path(entry.path).readlink().name):
         return File(status.st_size, blob)
     return File(status.st_size, f"{status.st_size}-{status.st_mtime_ns}")
 

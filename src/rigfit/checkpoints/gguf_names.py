@@ -16,7 +16,11 @@ _QUANT = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,3})*|B?FP?16|FP?32|MXFP4(?:_MOE)?|NVFP4)(?![a-z0-9])",
     re.IGNORECASE,
 )
-_COMPANION = re.compile(r"^imatrix|\.imatrix\.gguf$|^(?:mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
+# Drafts and importance matrices. A name with a quantization before `-imatrix` is a model that was made with one.
+_COMPANION = re.compile(
+    r"(?:^|/)(?:mtp/|(?:imatrix|mtp-|eagle3-|dflash-|dspark-)[^/]*$|(?![^/]*q\d)[^/]*[-_.]imatrix\.gguf$)",
+    re.IGNORECASE,
+)
 
 # Q4_K_M is what llama.cpp's own -hf takes. After it come its neighbours, then larger types, then smaller ones.
 _PREFERRED = ("Q4_K_M", "Q4_K", "IQ4", "MXFP4", "Q4", "Q5_K_M", "Q5", "Q6", "Q8", "BF16", "F16", "Q3", "IQ3")
@@ -37,7 +41,7 @@ def is_projector(name: str) -> bool:
 def models_in(folder: Folder) -> dict[str, str]:
     """The first file of each model, by the shortest tag that tells it from the others."""
     ggufs = [name for name in _ggufs(folder) if not is_projector(name)]
-    models = [name for name in ggufs if not _COMPANION.search(PurePosixPath(name).name)] or ggufs
+    models = [name for name in ggufs if not _COMPANION.search(name)] or ggufs
     firsts = sorted({_SHARD.sub(r"-00001-of-\2", name) for name in models})
     quants = [_quant_in(name) for name in firsts]
     return {
@@ -46,14 +50,19 @@ def models_in(folder: Folder) -> dict[str, str]:
 
 
 def choose_model(folder: Folder, tag: str | None, *, exact: bool = False) -> str:
-    """With `exact`, Q4_K_XL does not stand for UD-Q4_K_XL: the folder may hold only a part of its repository."""
+    """`exact` is for a folder that may hold only a part of its repository.
+
+    There Q4_K_XL does not stand for UD-Q4_K_XL, nor a lone draft for its model.
+    """
     models = models_in(folder)
-    if tag is None:
-        return min(models.values(), key=lambda name: (_preference(name), len(name)))
-    wanted = tag.upper().removesuffix(".GGUF")
+    offered = [name for name in models.values() if not (exact and _COMPANION.search(name))]
+    if tag is None and offered:
+        return min(offered, key=lambda name: (_preference(name), len(name)))
+    wanted = (tag or "").upper().removesuffix(".GGUF")
     named = [name for name in _ggufs(folder) if wanted in _spellings(name)]
-    tagged = [name for name in models.values() if _quant_in(name) == wanted]
-    loose = [name for name in models.values() if not exact and _quant_in(name) == f"UD-{wanted}"]
+    tagged = [name for name in offered if _quant_in(name) == wanted]
+    whole_words = re.compile(rf"(?:^|[-./]){re.escape(wanted)}[-.]")  # as llama.cpp's -hf reads a tag
+    loose = [name for name in offered if not exact and whole_words.search(name.upper())]
     if matches := named or tagged or loose:
         return shards_of(min(matches, key=len))[0]
     nearest = difflib.get_close_matches(wanted, models, n=3, cutoff=0.4)

@@ -8,10 +8,17 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 _PREFIX = "models--"
 _NAME = r"\w[\w.-]{0,95}"
-_REFERENCE = re.compile(rf"(?:hf://|(?:https://)?(?:hf|huggingface)\.co/)?({_NAME}/{_NAME})/?(?::([^:\n]+))?", re.ASCII)
+_SITE = r"(?:hf://|(?:https://)?(?:hf|huggingface)\.co/)"
+_REFERENCE = re.compile(rf"{_SITE}?({_NAME}/{_NAME})/?(?::([^:\n]+))?", re.ASCII)
+_ADDRESS = re.compile(
+    rf"(?:{_SITE}|(?=[^/]+/[^/]+@))(?P<name>{_NAME}/{_NAME})"
+    r"(?:(?:@|/(?:tree|blob|resolve)/)(?P<revision>[\w.%-]+))?(?P<file>/[^?\n]*)?(?:\?.*)?",
+    re.ASCII,
+)
 
 
 def cache_root() -> Path:
@@ -61,6 +68,18 @@ def parse_hub_reference(reference: str) -> tuple[Repository, str | None] | None:
     if match is None or match[1].endswith((".gguf", ".safetensors", ".json")) or "--" in match[1]:
         return None
     return Repository(match[1]), match[2]
+
+
+def advice_on_address(text: str) -> str | None:
+    """What to write in place of a page's address, a file's, or `org/repo@REVISION`."""
+    match = _ADDRESS.fullmatch(text)
+    if match is None:
+        return None
+    if match["revision"] not in (None, "main"):
+        command = f"hf download {match['name']} --revision {unquote(match['revision'])} --local-dir FOLDER"
+        return f"rigfit reads only a repository's main branch. Run `{command}`, and name that folder."
+    file = unquote(match["file"] or "").lstrip("/")
+    return f"Write {match['name']}:{file}." if file.lower().endswith(".gguf") else f"Write {match['name']}."
 
 
 def cached_repositories() -> list[Repository]:

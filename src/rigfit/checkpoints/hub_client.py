@@ -30,7 +30,8 @@ class HubUnreachable(MissingModel):
 
 
 def forced_offline() -> bool:
-    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+    setting = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE", "")
+    return setting.upper() in ("1", "ON", "YES", "TRUE")
 
 
 def endpoint() -> str:
@@ -99,25 +100,49 @@ def _get(
     repository: Repository, path: str, headers: dict[str, str], patience_seconds: float
 ) -> Iterator["httpx2.Response"]:
     import httpx2
-    from huggingface_hub import get_session
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    headers = build_hf_headers(library_name="rigfit", library_version=__version__) | headers
     timeout = httpx2.Timeout(patience_seconds, connect=CONNECT_SECONDS)
     try:
-        with get_session().stream("GET", f"{endpoint()}/{path}", headers=headers, timeout=timeout) as response:
+        session, headers = _session(), _identifying_headers() | headers
+        with session.stream("GET", f"{endpoint()}/{path}", headers=headers, timeout=timeout) as response:
             if response.status_code >= 300:
                 raise _refusal(repository, response, has_token="authorization" in headers)
             yield response
     except httpx2.TimeoutException as failure:
         _silent_since[endpoint()] = time.monotonic()
-        raise _unreachable(repository, "it does not answer") from failure
+        raise _unreachable(repository, "it does not answer", failure.request.url) from failure
     except (httpx2.LocalProtocolError, UnicodeError) as failure:
         # The library's text would quote the token.
         cause = f"Cannot ask the hub for {repository.name}: the token holds characters that no token has."
         raise MissingModel(cause, "Set HF_TOKEN again, or run `hf auth login`.") from failure
-    except (httpx2.HTTPError, httpx2.InvalidURL) as failure:
-        raise _unreachable(repository, str(failure).rstrip(".") or type(failure).__name__) from failure
+    except httpx2.RequestError as failure:
+        reason = str(failure).rstrip(".") or type(failure).__name__
+        raise _unreachable(repository, reason, failure.request.url) from failure
+    except httpx2.InvalidURL as failure:
+        raise _unreachable(repository, str(failure).rstrip(".")) from failure
+
+
+def _identifying_headers() -> dict[str, str]:
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    try:
+        return build_hf_headers(library_name="rigfit", library_version=__version__)
+    except OSError as failure:
+        cause = f"Cannot read the hub's token in {failure.filename}: {failure.strerror}."
+        raise HubUnreachable(cause, "Check that file's permissions, or set HF_TOKEN.") from failure
+
+
+def _session() -> "httpx2.Client":
+    try:
+        from huggingface_hub import get_session  # which parses HF_ENDPOINT
+
+        return get_session()
+    except (ImportError, ValueError, OSError) as failure:
+        raise HubUnreachable(
+            f"Cannot set up a connection to {_host()}: {str(failure).rstrip('.')}.",
+            "Check HF_ENDPOINT, HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE. A SOCKS proxy is written socks5://, and "
+            "needs the socksio package in rigfit's environment.",
+        ) from failure
 
 
 def _refusal(repository: Repository, response: "httpx2.Response", has_token: bool) -> MissingModel:
@@ -129,17 +154,32 @@ def _refusal(repository: Repository, response: "httpx2.Response", has_token: boo
         return MissingModel(f"{name} no longer has a file that it listed.", "It has changed; try again in an hour.")
     if status == 401 and has_token and code != "RepoNotFound":
         return MissingModel(f"The hub rejected the token for {name}.", "Set a valid HF_TOKEN, or run `hf auth login`.")
+    if status == 403 and _is_file_server(response.url):
+        return _unreachable(repository, "it answered with status 403", response.url)
+    if status == 403 and code != "RepoNotFound":
+        reason = response.headers.get("X-Error-Message", "status 403").rstrip(".")
+        remedy = "A fine-grained token must be allowed to read gated repositories. " if has_token else ""
+        return MissingModel(f"{_host()} refuses access to {name}: {reason}.", f"{remedy}Check any proxy too.")
     if status in (401, 403, 404):
         return MissingModel(
             f"{name} was not found: it is no path on this machine, and no repository that {_host()} will show you.",
             f"Check the spelling. If it is private, {sign_in}.",
         )
-    return _unreachable(repository, "it is limiting requests" if status == 429 else f"it answered with status {status}")
+    reason = "it is limiting requests" if status == 429 else f"it answered with status {status}"
+    return _unreachable(repository, reason, response.url)
 
 
-def _unreachable(repository: Repository, reason: str) -> HubUnreachable:
+def _is_file_server(url: "httpx2.URL") -> bool:
+    """The hub sends requests for large files on to other hosts, which a firewall may not allow."""
+    import httpx2
+
+    return url.netloc != httpx2.URL(endpoint()).netloc
+
+
+def _unreachable(repository: Repository, reason: str, url: "httpx2.URL | None" = None) -> HubUnreachable:
+    host = f"{url.netloc.decode()} (a file server of {_host()})" if url and _is_file_server(url) else _host()
     return HubUnreachable(
-        f"Cannot reach {_host()} for {repository.name}: {reason}.",
+        f"Cannot reach {host} for {repository.name}: {reason}.",
         "Check the network, any proxy and HF_ENDPOINT, then try again; or name a model that is on this disk.",
     )
 

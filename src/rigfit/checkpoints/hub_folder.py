@@ -1,6 +1,5 @@
 """A repository seen as a Folder. Whatever is read from it is remembered, so that a second plan needs no network."""
 
-import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,7 +11,7 @@ import msgspec
 
 from rigfit import __version__
 from rigfit.checkpoints.failures import MissingModel
-from rigfit.checkpoints.folder import File, Folder, read_header
+from rigfit.checkpoints.folder import CONTENT_HASH, File, Folder, read_header
 from rigfit.checkpoints.header import Header, Ranges
 from rigfit.checkpoints.hub_cache import Repository
 from rigfit.checkpoints.hub_client import HubUnreachable, fetch_description, read_range
@@ -21,7 +20,6 @@ from rigfit.files import data_dir, write_atomically
 
 LISTING_LIFE_SECONDS = 3600
 _PARALLEL_READS = 12
-_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _Value = TypeVar("_Value")
 
 
@@ -124,7 +122,7 @@ def _fetch_listing(repository: Repository) -> Listing:
             continue
         identity = item.lfs.oid if item.lfs else item.oid
         # A gated repository hides its hashes until access is granted, and that listing must not outlive the grant.
-        if not _HASH.fullmatch(identity):
+        if not CONTENT_HASH.fullmatch(identity):
             identity, complete = f"{description.commit}-{len(files)}", False
         files[item.path] = File(item.size, identity)
     listing = Listing(description.commit, files, time.time() if complete else 0)

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,13 +11,14 @@ from pathlib import Path
 from rigfit.checkpoints.failures import MissingModel, UnreadableModel
 from rigfit.checkpoints.folder import MAX_TABLE_BYTES, Folder, LocalFolder
 from rigfit.checkpoints.gguf_names import choose_model, choose_projector, is_projector, models_in, shards_of
-from rigfit.checkpoints.hub_cache import Repository, parse_hub_reference
+from rigfit.checkpoints.hub_cache import Repository, advice_on_address, parse_hub_reference
 from rigfit.checkpoints.hub_client import HubUnreachable, forced_offline
 from rigfit.checkpoints.hub_folder import HubFolder, remembered_listing
-from rigfit.checkpoints.safetensors_checkpoint import CONFIG, weight_files
+from rigfit.checkpoints.safetensors_checkpoint import CONFIG, is_main_weights, weight_files
 
 _SETTINGS_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".py", ".tiktoken")
 _TOKENIZERS = frozenset({"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"})
+_MODULE_FILE = re.compile(r"\d+_\w+/[^/]+")  # sentence-transformers: 1_Pooling/config.json, 2_Dense/model.safetensors
 _FORMS = "A model is a GGUF file, a checkpoint's folder, org/repo or org/repo:QUANT."
 
 
@@ -29,17 +31,23 @@ class Location:
     projector: str | None = None
 
     def needed_files(self) -> list[str]:
-        """The weights come last, so that a download which has them has everything."""
+        """The main weights come last, so that a download which has them has everything."""
         if self.gguf is not None:
             return [*filter(None, [self.projector]), *shards_of(self.gguf)]
+        files = self.folder.files
+        in_modules = list(filter(_MODULE_FILE.fullmatch, files))
         settings = [
             name
-            for name, file in self.folder.files.items()
-            if name.endswith(_SETTINGS_SUFFIXES)
-            and file.size_bytes <= MAX_TABLE_BYTES
-            and ("/" not in name or name[0].isdigit())  # sentence-transformers keeps 1_Pooling/config.json
+            for name in [*(name for name in files if "/" not in name), *in_modules]
+            if name.endswith(_SETTINGS_SUFFIXES) and files[name].size_bytes <= MAX_TABLE_BYTES
         ]
-        return settings + weights_in(self.folder)
+        module_weights = [
+            name
+            for name in in_modules
+            if name.endswith(".safetensors")
+            or (name.endswith("/pytorch_model.bin") and f"{name.partition('/')[0]}/model.safetensors" not in files)
+        ]
+        return settings + module_weights + sorted(weights_in(self.folder), key=is_main_weights)
 
 
 def locate(reference: str, offline: bool) -> Location:
@@ -52,6 +60,8 @@ def locate(reference: str, offline: bool) -> Location:
         return _within(LocalFolder(folder, depth=1), tag, one_family=False)
     if on_hub := parse_hub_reference(reference):
         return _in_repository(*on_hub, offline or forced_offline())
+    if advice := advice_on_address(reference):
+        raise MissingModel(f"{reference} is no path on this machine, and not in the form org/repo.", advice)
     raise _absent(reference)
 
 
@@ -74,13 +84,14 @@ def holds_checkpoint(folder: Folder) -> bool:
     return CONFIG in folder.files and (not models_in(folder) or any(map(_is_weights, folder.files)))
 
 
-def cached_location(repository: Repository, tag: str | None) -> Location | None:
-    """The model, if all of it is in the hub's cache."""
+def cached_location(repository: Repository, tag: str | None, offline: bool) -> Location | None:
+    """The model, if all of it is in the hub's cache. Offline, a GGUF does without a projector that is not here."""
     listing = remembered_listing(repository)
+    listed = [name for name in (listing.files if listing else ()) if not (offline and is_projector(name))]
     for snapshot in repository.snapshots():
         with suppress(MissingModel):
             location = _within(LocalFolder(snapshot, depth=2), tag, one_family=True, exact=True)
-            if _is_whole(location, listing.files if listing else ()):
+            if _is_whole(location, listed):
                 return location
     return None
 
@@ -96,7 +107,7 @@ def _is_whole(location: Location, listed: Collection[str]) -> bool:
 
 
 def _in_repository(repository: Repository, tag: str | None, offline: bool) -> Location:
-    if cached := cached_location(repository, tag):
+    if cached := cached_location(repository, tag, offline):
         return cached
     try:
         remote = _within(HubFolder(repository, offline), tag, one_family=True)
@@ -107,12 +118,12 @@ def _in_repository(repository: Repository, tag: str | None, offline: bool) -> Lo
                 return _within(LocalFolder(snapshot, depth=2), tag, one_family=True)
         raise
     # Only the listing can tell that a loose tag means a file which is already here.
-    return (remote.gguf and cached_location(repository, remote.gguf)) or remote
+    return (remote.gguf and cached_location(repository, remote.gguf, offline)) or remote
 
 
 def _on_disk(path: Path) -> Location:
     if path.is_dir():
-        return _within(LocalFolder(path, depth=0 if (path / CONFIG).exists() else 1), None, one_family=False)
+        return _within(LocalFolder(path, depth=1), None, one_family=False)
     if not path.is_file():
         raise UnreadableModel(f"{path} is neither a file nor a folder.", _FORMS)
     folder = LocalFolder(path.parent)
