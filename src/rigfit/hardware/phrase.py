@@ -14,7 +14,9 @@ _LIMIT_CHARACTERS = 1000
 _FLAGS = re.IGNORECASE | re.ASCII
 _SEPARATOR = re.compile(r"(?:(?<!\bai max)\+|[,;&]|\b(?:and|with|plus)\b|\bw/)(?![^()]*\))", _FLAGS)
 _MODULES = r"(?:\b(?P<modules>\d{1,2}) ?x ?)?"
-_RAM_KIND = r"(?:(?:lp)?ddr\dx?(?:[- ](?P<rate>\d{4}))?(?: ram)?|(?:system |host |unified )?d?ram|(?:system|host) memory)\b"
+_RAM_KIND = (
+    r"(?:(?:lp)?ddr\dx?(?:[- ](?P<rate>\d{4}))?(?: ram)?|(?:system |host |unified )?d?ram|(?:system|host) memory)\b"
+)
 _RAM_AFTER = re.compile(rf"{_MODULES}(?P<size>{SIZE}) ?(?:of )?{_RAM_KIND}", _FLAGS)
 _RAM_ALONE = re.compile(
     rf"(?:{_RAM_KIND}:? ?{_MODULES})?(?P<size>{SIZE})(?: (?:of )?(?:unified )?memory| unified)?", _FLAGS
