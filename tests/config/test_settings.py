@@ -152,3 +152,9 @@ def test_preload_takes_aliases_and_warns_of_unknown_names():
 
 def test_the_stores_path_may_start_at_the_home_folder():
     assert load("store: {path: ~/a.db}", HOME="/home/me").store_path == "/home/me/a.db"
+
+
+def test_an_empty_text_takes_the_default_where_llama_swap_lets_it():
+    routing = "routing: {router: {use: '${env.NONE}'}, scheduler: {use: ''}}"
+    config = load(routing, "peers: {p: {proxy: 'http://p', catalog: {path: ''}}}", NONE="")
+    assert (config.router, config.peers["p"].catalog.path) == (load("").router, "/v1/models")

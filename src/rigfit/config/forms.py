@@ -108,6 +108,11 @@ def choice(*words: str) -> Value:
     return replace(matching("|".join(words), listed), json=_or_macro({"enum": list(words)}))
 
 
+def or_empty(shape: Value) -> Value:
+    """For a setting in which llama-swap takes `""`, as an empty variable leaves it, for the default."""
+    return replace(shape, parse=lambda node: "" if node.value == "" else shape.parse(node))
+
+
 def or_words(shape: Value, words: Mapping[str, Any], off: object = ..., on: object = ...) -> Value:
     """`shape`, or one of `words`. `off` and `on` are what false and true mean, in any spelling."""
     switches = {state: meaning for state, meaning in ((False, off), (True, on)) if meaning is not ...}

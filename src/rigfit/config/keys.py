@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rigfit.config import forms
-from rigfit.config.forms import BOOLEAN, HTTP_TOKEN, TEXT, WORD, choice, integer, or_words
+from rigfit.config.forms import BOOLEAN, HTTP_TOKEN, TEXT, WORD, choice, integer, or_empty, or_words
 from rigfit.config.model_keys import (
     ARGUMENTS,
     ENV,
@@ -50,7 +50,7 @@ ROUTER_SETTINGS = Record(
 _ROUTER = Record(
     {
         "use": Key(
-            choice("memory", "group", "matrix", "capacity"),
+            or_empty(choice("memory", "group", "matrix", "capacity")),
             "`memory`, `group`, `matrix` or `capacity`. Default `memory` once a model is declared, else `group`.",
         ),
         "settings": Key(ROUTER_SETTINGS, "Each router's settings. Only those of the one in use count."),
@@ -60,7 +60,7 @@ _ROUTER = Record(
 _FIFO = Record({"priority": Key(MapOf(integer()), "By model ID. Higher goes first. Default 0.")})
 _SCHEDULER = Record(
     {
-        "use": Key(choice("fifo"), "Only `fifo`."),
+        "use": Key(or_empty(choice("fifo")), "Only `fifo`."),
         "settings": Key(Record({"fifo": Key(_FIFO, "Priority, then arrival.")}), "The scheduler's settings."),
     }
 )
@@ -93,7 +93,9 @@ _SELECTOR = Record(
 
 _CATALOG = Record(
     {
-        "path": Key(forms.matching("/.*", "a path that starts with /"), "The route. Default `/v1/models`.", "path"),
+        "path": Key(
+            or_empty(forms.matching("/.*", "a path that starts with /")), "The route. Default `/v1/models`.", "path"
+        ),
         "refresh": Key(integer(0, "seconds"), "Seconds between fetches, 10 or more. Default 120.", "refresh"),
         "limit": Key(integer(0), "The most models to keep. Default 512.", "limit"),
         "transitive": Key(BOOLEAN, "Also take its aliases and its own peers' models. Default false.", "transitive"),
