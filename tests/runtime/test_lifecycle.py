@@ -273,3 +273,41 @@ async def test_engine_output_is_masked_and_bounded(rig):
     assert len(message) < 4000
     assert b"key " in history
     assert "sk-very-secret" not in history.decode() + message
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_stop_is_not_lost_to_a_health_check_that_is_asked_for_at_the_same_moment(rig, turns):
+    supervisor = await rig.start({"a": rig.engine("a")})
+    (await supervisor.acquire("a")).release()
+    await rig.until(lambda: supervisor.model_status("a").measured)
+    unloading = asyncio.create_task(supervisor.unload("a"))
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    supervisor.suspect("a")
+    async with asyncio.timeout(20):
+        await unloading
+    assert not alive(rig.journal("start")[0]["pid"])
+
+
+async def test_a_client_that_waits_for_each_answer_never_meets_a_limit_of_one(rig):
+    await rig.start({"a": rig.engine("a", concurrencyLimit=1)})
+    assert [(await rig.ask("a"))["engine"] for _ in range(3)] == ["a"] * 3
+
+
+@pytest.mark.parametrize("step", ["rigfit.runtime.planner.Planner.prepare", "rigfit.runtime.health.ask"])
+async def test_a_fault_of_our_own_fails_the_request_and_leaves_no_engine(rig, monkeypatch, step):
+    supervisor = await rig.start({"a": rig.engine("a")}, routing={"router": {"use": "memory"}})
+    monkeypatch.setattr(step, lambda *_: 1 / 0)
+    async with asyncio.timeout(20):
+        assert "ZeroDivisionError" in (await refusal_of(rig, "a")).message
+    assert not ledger.living_pids()
+    await supervisor.close()
+    rig.supervisor = None
+
+
+async def test_our_own_health_checks_stay_out_of_the_engines_log(rig):
+    lines = "echo loading; echo 'request: GET /health 503'; echo 'GET /healthy 200'"
+    chatty = rig.script("chatty", f"#!/bin/sh\n{lines}")
+    supervisor = await rig.start({"a": {"cmd": f"{chatty} ${{PORT}}"}})
+    await refusal_of(rig, "a")
+    assert supervisor.logs.model("a").history() == b"loading\nGET /healthy 200\n"

@@ -397,3 +397,16 @@ def test_a_guest_takes_the_machine_and_an_external_server_takes_nothing():
     assert script.loaded == "bc"
     script.finish("b")
     assert script.admitted(waiting)
+
+
+def test_a_model_that_is_being_measured_is_not_evicted_and_takes_requests_up_to_its_limit():
+    script = Script(MEMORY, terms={"a": Terms(limit=1)})
+    script.ask("a")
+    script.finish("a", measuring=True)
+    assert script.admitted(script.ask("a"))
+    script.finish("a")
+    waiting = script.ask("b")
+    assert script.loaded == "a"
+    script.send(events.MeasuringEnded("a"))
+    script.wait()
+    assert script.admitted(waiting)

@@ -13,6 +13,15 @@ _ALARMING = re.compile(r"error|fail|fatal|out of memory|cannot|unable|denied|not
 _OUT_OF_MEMORY = re.compile(r"out of memory|\bOOM\b|cannot allocate|bad_alloc|MemoryError", re.IGNORECASE)
 
 
+def explained(failure: Exception) -> RigfitError:
+    """Even a bug must end in an answer, or the model's waiters would wait for ever."""
+    if isinstance(failure, RigfitError):
+        return failure
+    if isinstance(failure, OSError):
+        return RigfitError(f"{failure}.")
+    return RigfitError(f"rigfit did not expect this: {failure!r}.", "Please report it.")
+
+
 def start_failure(model: str, failure: RigfitError, log: Sequence[str], explanation: Explanation | None) -> str:
     lines = explanation.lines if explanation else decisive_lines(log)
     remedy = explanation.remedy if explanation else failure.remedy or _general_remedy(model, failure, log)

@@ -17,13 +17,13 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 class Output:
-    """`noise` marks lines that our own health checks cause: they are neither progress nor a cause of failure."""
+    """`noise` marks the lines that our own health checks cause. They are dropped, or they would bury the rest."""
 
     def __init__(self, descriptor: int, deliver: Callable[[bytes], None], noise: str) -> None:
         self.last_at = time.monotonic()
         self._descriptor: int | None = descriptor
         self._deliver = deliver
-        self._noise = noise
+        self._noise = noise.encode()
         self._head = bytearray()
         self._tail = bytearray()
         self._loop = asyncio.get_running_loop()
@@ -33,7 +33,7 @@ class Output:
     def lines(self) -> list[str]:
         self._catch_up()
         text = _COLOURS.sub("", (self._head + self._tail).decode(errors="replace"))
-        return [line[:_LINE_CHARACTERS] for line in text.splitlines() if line.strip() and self._noise not in line]
+        return [line[:_LINE_CHARACTERS] for line in text.splitlines() if line.strip()]
 
     def close(self) -> None:
         self._catch_up()
@@ -67,8 +67,11 @@ class Output:
         return len(data)
 
     def _keep(self, data: bytes) -> None:
-        noise = self._noise.encode()
-        if noise not in data or any(line and noise not in line for line in data.splitlines()):
+        if self._noise and self._noise in data:
+            data = b"".join(line for line in data.splitlines(keepends=True) if self._noise not in line)
+        if not data:
+            return
+        if data.strip():  # an unbuffered print writes a line's end by itself
             self.last_at = time.monotonic()
         (self._head if len(self._head) < _HEAD_BYTES else self._tail).extend(data)
         del self._tail[:-_TAIL_BYTES]

@@ -34,7 +34,7 @@ class Process:
         env: Mapping[str, str],
         deliver: Callable[[bytes], None],
         *,
-        noise: str = "\0",
+        noise: str = "",
         container: Container | None = None,
     ) -> None:
         self.container = container

@@ -93,26 +93,24 @@ class Steward:
 
     def _released(self, lease: Lease, keep_alive: float | None) -> None:
         self.leases.discard(lease)
-        finished = events.Finished(self.model, keep_alive)
-        watch = self.watch
+        watch, measuring = self.watch, False
         if watch:
             watch.finished_requests += 1
-        if watch and watch.finished_requests == 1 and self._size_is_wanted():
-            self._shop.tasks.spawn(self._measure_then(watch, finished))
-        else:
-            self._shop.send(finished)
+            if measuring := watch.finished_requests == 1 and self._size_is_wanted():
+                self._shop.tasks.spawn(self._measure(watch))
+        self._shop.send(events.Finished(self.model, keep_alive, measuring))
 
     def _size_is_wanted(self) -> bool:
         assert self.instance is not None
         entry, launch = self.instance.entry, self.instance.launch
         return (self._by_memory and launch.claim is None) or not self._shop.planner.has_learned(entry, launch)
 
-    async def _measure_then(self, watch: Watch, finished: events.Finished) -> None:
-        """After the first request, since many servers load only then; and while it still counts as busy."""
+    async def _measure(self, watch: Watch) -> None:
+        """After the first request, since many servers load only then."""
         try:
             await watch.measure()
         finally:
-            self._shop.send(finished)
+            self._shop.send(events.MeasuringEnded(self.model))
 
     def _interrupt(self, reason: str) -> None:
         interrupted, cut_short = self._moving, bool(self.leases)
@@ -141,8 +139,8 @@ class Steward:
             return
         try:
             plan, machine = await self._shop.planner.prepare(entry, self._show)
-        except RigfitError as failure:
-            self._refuse(revision, f"{self.model} cannot start: {failure}", does_not_fit=False)
+        except Exception as failure:
+            self._refuse(revision, f"{self.model} cannot start: {failures.explained(failure)}", does_not_fit=False)
             return
         finally:
             self.step = None
@@ -175,9 +173,8 @@ class Steward:
         try:
             async with shop.devices.one_at_a_time(instance.launch.claim):
                 await instance.start(other_ports)
-        except (RigfitError, OSError) as failure:
-            known = failure if isinstance(failure, RigfitError) else RigfitError(f"{failure}.")
-            await self._fail(instance, known)
+        except Exception as failure:
+            await self._fail(instance, failures.explained(failure))
             return
         self._retries = 0
         shop.logs.info(f"<{self.model}> is ready after {instance.load_seconds:.2f} s")

@@ -75,7 +75,8 @@ class Watch:
         await self._process.take_stock()
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._look_now.wait(), health.CHECK_EVERY_SECONDS)
+                async with asyncio.timeout(health.CHECK_EVERY_SECONDS):
+                    await self._look_now.wait()
             self._look_now.clear()
             await (self.measure() if self._due_for_measuring() else self._process.take_stock())
             checked = instance.serving and instance.entry.check_endpoint != "none"

@@ -60,7 +60,8 @@ async def _receive(stream: asyncio.StreamReader) -> Result | RigfitError | None:
 
 async def _await_end(child: asyncio.subprocess.Process) -> None:
     try:
-        await asyncio.wait_for(child.wait(), _CLEAN_UP_SECONDS)
+        async with asyncio.timeout(_CLEAN_UP_SECONDS):
+            await child.wait()
     except TimeoutError:
         child.kill()
         await child.wait()

@@ -38,6 +38,7 @@ class Finished:
 
     model: str
     keep_alive: float | None = None
+    measuring: bool = False  # the model stays busy until MeasuringEnded
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +80,11 @@ class StartFailed:
 class Measured:
     model: str
     claim: Claim
+
+
+@dataclass(frozen=True, slots=True)
+class MeasuringEnded:
+    model: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +132,7 @@ Event = (
     | Started
     | StartFailed
     | Measured
+    | MeasuringEnded
     | Crashed
     | FellAsleep
     | Stopped

@@ -32,6 +32,7 @@ class Scheduler:
             events.Started: self._started,
             events.StartFailed: self._start_failed,
             events.Measured: self._measured,
+            events.MeasuringEnded: self._measuring_ended,
             events.Crashed: self._crashed,
             events.FellAsleep: self._fell_asleep,
             events.Stopped: self._stopped,
@@ -161,6 +162,7 @@ class Scheduler:
     def _finished(self, event: events.Finished) -> None:
         slot = self._floor.slots[event.model]
         slot.active -= 1
+        slot.measuring |= event.measuring
         slot.idle_since = self._floor.now
         slot.keep_alive = event.keep_alive
         self._floor.forget_if_removed(slot)
@@ -209,6 +211,10 @@ class Scheduler:
     def _measured(self, event: events.Measured) -> None:
         slot = self._floor.slots[event.model]
         slot.placement = replace(slot.placement, claim=widest(slot.placement.claim or {}, event.claim))
+
+    def _measuring_ended(self, event: events.MeasuringEnded) -> None:
+        if slot := self._floor.slots.get(event.model):
+            slot.measuring = False
 
     def _crashed(self, event: events.Crashed) -> None:
         floor = self._floor

@@ -63,6 +63,7 @@ class Slot:
     waiters: dict[int, Waiter] = field(default_factory=dict)  # oldest first
     waiting_for: str = ""
     active: int = 0
+    measuring: bool = False  # holds it like a request, but counts towards no limit
     idle_since: float = 0
     keep_alive: float | None = None  # replaces the TTL until the next request; negative: for ever
 
@@ -95,7 +96,7 @@ class Slot:
 
     @property
     def busy(self) -> bool:
-        return self.active > 0 or bool(self.blockers) or self.phase not in (Phase.READY, Phase.ASLEEP)
+        return self.active > 0 or self.measuring or bool(self.blockers) or self.phase not in (Phase.READY, Phase.ASLEEP)
 
     @property
     def leaving(self) -> bool:
