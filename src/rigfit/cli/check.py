@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from rigfit.cli.plan_json import finding_json, plan_json
-from rigfit.cli.plan_options import EngineVersions, Hardware, Json, Offline, machine_from, versions_from
+from rigfit.cli.plan_options import EngineVersions, Hardware, Offline, machine_from, versions_from
+from rigfit.cli.shared_options import Json
 from rigfit.cli.terminal import console, print_json
 from rigfit.config import Config, Entry, load_config, mask, with_port
 from rigfit.errors import UsageError

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rigfit.cli.shared_options import Json
 from rigfit.cli.terminal import console, print_json, progress_bars
 from rigfit.errors import RigfitError
 
@@ -20,7 +21,7 @@ _RESULTS = {
 }
 
 
-def command(*hosts: str, config: Path = Path("config.yaml"), dry_run: bool = False, json: bool = False) -> int:
+def command(*hosts: str, config: Path = Path("config.yaml"), dry_run: bool = False, as_json: Json = False) -> int:
     """Install or update hosts over SSH, one at a time. A host whose new release fails goes back by itself.
 
     Parameters
@@ -31,8 +32,6 @@ def command(*hosts: str, config: Path = Path("config.yaml"), dry_run: bool = Fal
         The fleet's config.
     dry_run
         Show what would change, and change nothing.
-    json
-        Print only JSON.
     """
     from rigfit.config import parse_config
     from rigfit.deploy.rollout import deploy, hosts_in_turn
@@ -41,7 +40,7 @@ def command(*hosts: str, config: Path = Path("config.yaml"), dry_run: bool = Fal
     text = read_written_text(config.expanduser())
     loaded = parse_config(text, str(config))
     turn = hosts_in_turn(loaded, hosts)
-    return work_through(turn, lambda host, audience: deploy(loaded, text, host, audience, dry_run=dry_run), json)
+    return work_through(turn, lambda host, audience: deploy(loaded, text, host, audience, dry_run=dry_run), as_json)
 
 
 def work_through(hosts: Sequence[str], work: Callable[[str, "Audience"], "Outcome"], as_json: bool) -> int:

@@ -2,7 +2,8 @@
 
 from cyclopts import App, Parameter
 
-from rigfit.cli.plan_options import Hardware, Json, machine_from
+from rigfit.cli.plan_options import Hardware, machine_from
+from rigfit.cli.shared_options import Json
 from rigfit.cli.terminal import console, print_json, progress_bars
 
 command = App(

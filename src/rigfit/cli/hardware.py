@@ -1,19 +1,16 @@
 """rigfit hardware: what this machine has, in the form that --hardware reads back."""
 
 import sys
-from typing import Annotated, Any
-
-from cyclopts import Parameter
+from typing import Any
 
 from rigfit.cli.gateway_options import HERE, Where
+from rigfit.cli.shared_options import Json
 from rigfit.cli.terminal import print_json
 from rigfit.hardware import Machine, as_description, describe, probe
 from rigfit.memory import format_size
 
 
-def command(
-    *, hardware: str | None = None, where: Where = HERE, as_json: Annotated[bool, Parameter(name="--json")] = False
-) -> int:
+def command(*, hardware: str | None = None, where: Where = HERE, as_json: Json = False) -> int:
     """Show the GPUs and the RAM that plans are made for.
 
     Save the output to a file, and `--hardware FILE` plans for this machine from any other. With --config, --url
@@ -24,8 +21,6 @@ def command(
     hardware
         Show how a description is understood, instead of probing: a phrase such as "2x RTX 3090 + 64GiB RAM",
         YAML or JSON, or a file.
-    as_json
-        Print JSON instead of YAML.
     """
     if where == HERE:
         _show(_machine(hardware), as_json)

@@ -9,7 +9,8 @@ from cyclopts import Parameter
 
 from rigfit.checkpoints import discover
 from rigfit.cli.plan_json import plan_json
-from rigfit.cli.plan_options import Hardware, Json, machine_from
+from rigfit.cli.plan_options import Hardware, machine_from
+from rigfit.cli.shared_options import Json
 from rigfit.cli.terminal import print_json
 from rigfit.errors import RigfitError, UsageError
 from rigfit.files import write_atomically

@@ -4,23 +4,22 @@ import time
 from urllib.parse import quote
 
 from rigfit.cli.gateway_options import HERE, Where
+from rigfit.cli.shared_options import Json
 from rigfit.cli.terminal import console, print_json
 
 
-def command(model: str, /, *, where: Where = HERE, json: bool = False) -> int:
+def command(model: str, /, *, where: Where = HERE, as_json: Json = False) -> int:
     """Load a model now, evicting what a request for it would, and wait until it is ready.
 
     Parameters
     ----------
     model
         Its ID or an alias.
-    json
-        Print only JSON.
     """
     client, began = where.client(), time.monotonic()
     with console(stderr=True).status(f"Loading {model}"):
         reply = client.call("POST", f"/api/models/load/{quote(model)}", timeout_seconds=None)
-    if json:
+    if as_json:
         print_json(reply)
     else:
         place = f" on {reply['host']}" if "host" in reply else ""

@@ -7,6 +7,7 @@ from urllib.parse import quote
 from cyclopts import Parameter
 
 from rigfit.cli.gateway_options import HERE, Where
+from rigfit.cli.shared_options import Json
 from rigfit.cli.terminal import print_json
 from rigfit.errors import UsageError
 
@@ -17,7 +18,7 @@ def command(
     *,
     follow: Annotated[bool, Parameter(alias="-f")] = False,
     where: Where = HERE,
-    json: bool = False,
+    as_json: Json = False,
 ) -> int:
     """Print the last 100 KiB of a log.
 
@@ -27,10 +28,8 @@ def command(
         A model; or proxy (the gateway's own log), upstream (all engines) or http (requests).
     follow
         Go on printing as it grows.
-    json
-        Print only JSON.
     """
-    if follow and json:
+    if follow and as_json:
         raise UsageError("--json prints one document, so it cannot go with --follow.")
     client = where.client()
     if follow:
@@ -39,7 +38,7 @@ def command(
             sys.stdout.buffer.flush()
         return 0
     text = client.call("GET", f"/api/logs/{quote(name)}")
-    if json:
+    if as_json:
         print_json({"name": name, "lines": text.splitlines()})
     else:
         print(text, end="")

@@ -8,7 +8,6 @@ from cyclopts import Parameter, validators
 from rigfit.cli.plan_options import (
     EngineVersions,
     Hardware,
-    Json,
     Offline,
     entry_for,
     in_options,
@@ -16,6 +15,7 @@ from rigfit.cli.plan_options import (
     versions_from,
     wish_from,
 )
+from rigfit.cli.shared_options import Json
 from rigfit.cli.terminal import console, print_json
 from rigfit.errors import UsageError
 

@@ -17,7 +17,6 @@ from rigfit.planning.speculation import METHODS
 from rigfit.planning.words import model_name
 from rigfit.wishes import Offload, Speculation, Wish
 
-Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print only JSON.")]
 Offline = Annotated[bool, Parameter(help="Use no network at all.")]
 Hardware = Annotated[
     str | None,

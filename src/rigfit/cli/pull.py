@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
-
-from cyclopts import Parameter
+from typing import Any
 
 from rigfit.cli.check import entry_named
-from rigfit.cli.plan_options import Hardware, Json, entry_for, machine_from, wish_from
+from rigfit.cli.plan_options import Hardware, entry_for, machine_from, wish_from
+from rigfit.cli.shared_options import Host, Json
 from rigfit.cli.terminal import console, print_json, progress_bars
 from rigfit.config import Config, Entry, load_config, mask
 from rigfit.errors import RigfitError, UsageError
@@ -20,7 +19,7 @@ _DEFAULT_CONFIG = Path("config.yaml")
 def command(
     *models: str,
     config: Path | None = None,
-    host: Annotated[str | None, Parameter(name="--as")] = None,
+    host: Host = None,
     hardware: Hardware = None,
     as_json: Json = False,
 ) -> int:
@@ -32,8 +31,6 @@ def command(
         IDs in the config, or hub references such as org/repo:QUANT. Default: every model in the config.
     config
         The config file. With no models named, the default is config.yaml.
-    host
-        In a fleet, the host that this machine is.
     """
     names = list(models)
     if config is None and names and names[0].endswith((".yaml", ".yml")):

@@ -6,12 +6,11 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
+from rigfit.cli.shared_options import Host, Json
 from rigfit.cli.terminal import print_json
 
 Config = Annotated[Path, Parameter(help="The config to serve.")]
 Listen = Annotated[str | None, Parameter(help="HOST:PORT, as for `rigfit serve`.")]
-Host = Annotated[str | None, Parameter(name="--as", help="Which of the config's hosts this machine is.")]
-Json = Annotated[bool, Parameter(help="Print only JSON.")]
 
 command = App(
     name="rigfit service",
@@ -23,14 +22,14 @@ command = App(
 
 @command.command
 def install(
-    *, config: Config = Path("config.yaml"), listen: Listen = None, host: Host = None, json: Json = False
+    *, config: Config = Path("config.yaml"), listen: Listen = None, host: Host = None, as_json: Json = False
 ) -> int:
     """Start it as a systemd user unit, or restart it. The variables that the config uses are kept for it."""
     from rigfit.config import load_config
     from rigfit.deploy import alone
 
     url, notes = alone.install(alone.service_for(config, _flags(listen, host)), load_config(config))
-    if json:
+    if as_json:
         print_json({"url": url, "notes": notes})
     else:
         print(f"rigfit is serving {config} at {url}.")

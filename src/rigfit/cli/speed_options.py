@@ -14,7 +14,6 @@ from rigfit.tuning.workload import Workload
 
 Repeats = Annotated[int, Parameter(help="Rounds for each figure.")]
 Prompts = Annotated[Path | None, Parameter(help="Your own prompts: a text or JSON file, or a folder.")]
-Host = Annotated[str | None, Parameter(name="--as", help="In a fleet, the host that this machine is.")]
 
 
 def workload_from(max_tokens: int, repeats: int, prompts: Path | None, *, cached: bool = False) -> Workload:

@@ -1,22 +1,17 @@
 """`rigfit status`."""
 
 from rigfit.cli.gateway_options import HERE, Where
+from rigfit.cli.shared_options import Json
 from rigfit.cli.terminal import console, print_json
 
 
-def command(*, where: Where = HERE, json: bool = False) -> int:
-    """Show each pool and who holds it, what is loaded, and who waits for what; in a fleet, on every host.
-
-    Parameters
-    ----------
-    json
-        Print only JSON.
-    """
+def command(*, where: Where = HERE, as_json: Json = False) -> int:
+    """Show each pool and who holds it, what is loaded, and who waits for what; in a fleet, on every host."""
     client = where.client()
     status = client.call("GET", "/api/status")
     if status["host"] and not where.host:
         status["hosts"] = client.call("GET", "/api/fleet")["hosts"]
-    if json:
+    if as_json:
         print_json(status)
     else:
         from rigfit.cli.status_view import show_fleet, show_status

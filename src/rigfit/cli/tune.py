@@ -8,8 +8,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from rigfit.cli.check import entry_named
-from rigfit.cli.plan_options import Json
-from rigfit.cli.speed_options import Host, Prompts, Repeats, lender, require_here, workload_from
+from rigfit.cli.shared_options import Host, Json
+from rigfit.cli.speed_options import Prompts, Repeats, lender, require_here, workload_from
 from rigfit.cli.terminal import console, print_json, progress_bars
 from rigfit.cli.tune_view import show_verdict, watcher_on
 from rigfit.config import load_config, mask

@@ -4,24 +4,23 @@ import sys
 from urllib.parse import quote
 
 from rigfit.cli.gateway_options import HERE, Where
+from rigfit.cli.shared_options import Json
 from rigfit.cli.terminal import print_json
 
 
-def command(model: str | None = None, /, *, where: Where = HERE, json: bool = False) -> int:
+def command(model: str | None = None, /, *, where: Where = HERE, as_json: Json = False) -> int:
     """Unload a model at once, without waiting for its requests.
 
     Parameters
     ----------
     model
         Its ID or an alias. Default: every model.
-    json
-        Print only JSON.
     """
     path = f"/api/models/unload/{quote(model)}" if model else "/api/models/unload"
     reply = where.client().call("POST", path, timeout_seconds=None)
     for problem in reply.splitlines()[1:] if model else reply.get("unreached", {}).values():
         print(f"warning: {problem}", file=sys.stderr)
-    if json:
+    if as_json:
         print_json({"model": model, "state": "stopped"})
     else:
         print(f"{model or 'Every model'} is unloaded.")
