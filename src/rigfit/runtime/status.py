@@ -8,6 +8,7 @@ from rigfit.hardware import Machine
 from rigfit.memory import Claim, Pool
 from rigfit.planning import Plan
 from rigfit.progress import Step
+from rigfit.runtime.steward import Steward
 from rigfit.scheduler import Phase, Slot
 
 State = Literal["stopped", "starting", "ready", "stopping", "sleeping"]
@@ -56,7 +57,35 @@ def state_of(slot: Slot) -> State:
     return "sleeping" if slot.phase is Phase.CLEARING and slot.dormant else _STATES[slot.phase]
 
 
-def progress_of(slot: Slot, step: Step | None, message: str, now: float) -> tuple[str, float | None]:
+def status_of(slot: Slot, steward: Steward | None, plan: Plan | None, now: float) -> ModelStatus:
+    instance, step = (steward.instance, steward.step) if steward else (None, None)
+    progress, fraction = _progress_of(slot, step, instance.progress if instance else "", now)
+    return ModelStatus(
+        model=slot.model,
+        state=state_of(slot),
+        state_seconds=now - slot.since if slot.since else 0,
+        active=slot.active,
+        waiting=len(slot.waiters),
+        waiting_for=slot.waiting_for,
+        waited_seconds=now - slot.oldest_waiter.since if slot.waiters else 0,
+        progress=progress,
+        progress_fraction=fraction,
+        argv=instance.argv if instance else (),
+        url=instance.endpoint.url if instance else None,
+        pid=instance.process.pid if instance and instance.process else None,
+        plan=plan,
+        claim=slot.held_claim if slot.phase is not Phase.STOPPED else None,
+        measured=steward.watch.peak or None if steward and steward.watch else None,
+        expires_in_seconds=None if slot.expiry is None else max(0, slot.expiry - now),
+        load_seconds=slot.load_seconds,
+        starts=steward.starts if steward else 0,
+        evictions=steward.evictions if steward else 0,
+        last_error=slot.last_failure,
+        guest=slot.terms.role == "guest",
+    )
+
+
+def _progress_of(slot: Slot, step: Step | None, message: str, now: float) -> tuple[str, float | None]:
     """A load's fraction is a guess from the previous one, so it never reaches 1."""
     if step:
         return step.title, step.done_bytes / step.total_bytes if step.total_bytes else None

@@ -5,7 +5,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from typing import Any
 
@@ -23,9 +23,10 @@ from rigfit.runtime.guests import Guest
 from rigfit.runtime.lease import Endpoint, Lease, Refusal
 from rigfit.runtime.logs import LogBook
 from rigfit.runtime.planner import Planner
+from rigfit.runtime.preloader import Preloader
 from rigfit.runtime.process import reap_leftovers
 from rigfit.runtime.revisions import Revisions
-from rigfit.runtime.status import ModelStatus, Room, State, model_document, pools_document, progress_of, state_of
+from rigfit.runtime.status import ModelStatus, Room, State, model_document, pools_document, state_of, status_of
 from rigfit.runtime.steward import Steward, Workshop, placements_of
 from rigfit.runtime.tasks import Tasks
 from rigfit.scheduler import Phase, Scheduler, Terms, commands, events, rule_for
@@ -71,8 +72,7 @@ class Supervisor:
         self._requests = itertools.count()
         self._listeners: dict[object, Callable[[str], None]] = {}
         self._alarm: asyncio.TimerHandle | None = None
-        self._preloads: deque[str] = deque()
-        self._preloading: asyncio.Task[None] | None = None
+        self._preloader = Preloader(self._revisions, self.acquire, self._tasks)
         self._surveying: asyncio.Task[None] | None = None
         self._rule = rule_for(config)
         self._configure()
@@ -96,10 +96,10 @@ class Supervisor:
         await self._devices.probe()
         if survey:
             self._survey()
-        self._preload(self.config.preload)
+        self._preloader.add(self.config.preload)
 
     async def close(self) -> None:
-        self._preloads.clear()
+        self._preloader.clear()
         await self.pause()
         await asyncio.gather(self._tasks.finish(), self._lessons.finish(_LAST_LESSON_SECONDS))
         await self._session.close()
@@ -116,7 +116,7 @@ class Supervisor:
         self._rule = rule_for(config)
         self._configure()
         self._survey()
-        self._preload(tuple(model for model in config.preload if model in changed or model not in was_preloaded))
+        self._preloader.add(model for model in config.preload if model in changed or model not in was_preloaded)
 
     async def prepare(self, model: str, report: Report) -> tuple[Plan, Machine]:
         """Plan it and fetch what it lacks now, in plain sight. `acquire` would do so by itself."""
@@ -245,34 +245,10 @@ class Supervisor:
             await asyncio.wait([self._surveying])
 
     def model_status(self, model: str) -> ModelStatus:
-        slot, steward, now = self._scheduler.slots.get(model), self._stewards.get(model), time.monotonic()
+        slot = self._scheduler.slots.get(model)
         if slot is None:
             return ModelStatus(model, "stopped")
-        instance, step = (steward.instance, steward.step) if steward else (None, None)
-        progress, fraction = progress_of(slot, step, instance.progress if instance else "", now)
-        return ModelStatus(
-            model=model,
-            state=state_of(slot),
-            state_seconds=now - slot.since if slot.since else 0,
-            active=slot.active,
-            waiting=len(slot.waiters),
-            waiting_for=slot.waiting_for,
-            waited_seconds=now - slot.oldest_waiter.since if slot.waiters else 0,
-            progress=progress,
-            progress_fraction=fraction,
-            argv=instance.argv if instance else (),
-            url=instance.endpoint.url if instance else None,
-            pid=instance.process.pid if instance and instance.process else None,
-            plan=self.plan(model),
-            claim=slot.held_claim if slot.phase is not Phase.STOPPED else None,
-            measured=steward.watch.peak or None if steward and steward.watch else None,
-            expires_in_seconds=None if slot.expiry is None else max(0, slot.expiry - now),
-            load_seconds=slot.load_seconds,
-            starts=steward.starts if steward else 0,
-            evictions=steward.evictions if steward else 0,
-            last_error=slot.last_failure,
-            guest=slot.terms.role == "guest",
-        )
+        return status_of(slot, self._stewards.get(model), self.plan(model), time.monotonic())
 
     def status(self) -> dict[str, Any]:
         elsewhere = {entry.id for entry in self.config.models.values() if not self.belongs_here(entry)}
@@ -380,14 +356,3 @@ class Supervisor:
             self._surveying.cancel()
         entries = [entry for entry in self.config.models.values() if self._revisions.belongs_here(entry)]
         self._surveying = self._tasks.spawn(self._planner.survey(entries))
-
-    def _preload(self, models: tuple[str, ...]) -> None:
-        here = (model for model in models if self._revisions.belongs_here(self.config.models[model]))
-        self._preloads.extend([model for model in here if model not in self._preloads])
-        if self._preloads and (self._preloading is None or self._preloading.done()):
-            self._preloading = self._tasks.spawn(self._load_in_turn())
-
-    async def _load_in_turn(self) -> None:
-        while self._preloads:
-            with suppress(Refusal):  # the Steward has logged why
-                (await self.acquire(self._preloads.popleft())).release()
