@@ -22,8 +22,10 @@ class Build:
     identity: str  # changes when the program does
     env: tuple[str, ...] = ()
     flags: frozenset[str] | None = None  # what the program accepts; None when it could not be asked
+    lists_every_flag: bool = True  # False: it may accept more than `flags`
     choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # per flag, the values that it lists
     backend: str | None = None  # cuda, rocm, vulkan, metal, sycl or cpu; None: whichever suits the machine
+    devices: tuple[tuple[str, int], ...] = ()  # the GPUs that it lists, in its order: a name, and bytes
     packages: frozenset[str] = frozenset()  # optional parts that are installed beside it
     assumed: bool = False
 

@@ -7,7 +7,6 @@ This package knows nothing of config files or of running processes.
 
 import re
 from collections.abc import Sequence
-from pathlib import PurePosixPath
 
 from rigfit.engines.engine import Engine, Inputs, Invocation, Spanning
 from rigfit.engines.llamacpp import (
@@ -25,6 +24,7 @@ from rigfit.engines.llamacpp import (
 )
 from rigfit.engines.llamacpp.options import FLAGS, read_arguments
 from rigfit.engines.llamacpp.program import KIND
+from rigfit.engines.wrappers import program_name
 from rigfit.memory import Controls
 
 __all__ = ["ENGINE"]
@@ -60,8 +60,11 @@ class _LlamaCpp:
     installed = staticmethod(builds.installed)
 
     def recognise(self, argv: Sequence[str], image: str | None = None) -> tuple[str, ...] | None:
-        if argv and _PROGRAM.fullmatch(PurePosixPath(argv[0].replace("\\", "/")).name):
+        name = program_name(argv[0]) if argv else ""
+        if _PROGRAM.fullmatch(name):
             return (argv[0],)
+        if name == "llama" and tuple(argv[1:2]) in (("serve",), ("server",)):  # all the tools in one (app/llama.cpp)
+            return tuple(argv[:2])
         if image and _IMAGE.search(image) and (not argv or argv[0].startswith("-")):
             return tuple(argv[:1]) if argv and argv[0] in ("--server", "-s") else ()  # the `full` image's launcher
         return None
@@ -78,7 +81,7 @@ class _LlamaCpp:
         )
 
     def with_settings(self, invocation: Invocation, settings_text: str) -> Invocation:
-        """llama-server reads no settings file for a single model."""
+        """No flag names a settings file for a single model."""
         return invocation
 
 

@@ -1,5 +1,6 @@
 """Which back end suits which GPUs, which GPUs a build can use, and how to show it only some of them."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from rigfit.engines.engine import Build
@@ -13,6 +14,7 @@ _BY_VENDOR = {
     "unknown": ("vulkan",),
 }
 _VULKAN_DEVICES = "GGML_VK_VISIBLE_DEVICES"
+_VENDOR_IN_NAME = {"nvidia": "NVIDIA|GeForce|Quadro|Tesla", "amd": "AMD|Radeon", "intel": "Intel"}
 
 
 def suitable_backends(machine: Machine) -> tuple[str, ...]:
@@ -43,10 +45,10 @@ def seen_gpus(machine: Machine, build: Build, env: Mapping[str, str]) -> tuple[G
     usable = usable_gpus(machine, build)
     if _VULKAN_DEVICES in env and backend_for(machine, build) == "vulkan":
         listed = [word for word in env[_VULKAN_DEVICES].replace(",", " ").split() if word.isdecimal()]
-        by_number = {str(_vulkan_number(gpu)): gpu for gpu in usable}
+        by_number = {str(_vulkan_number(gpu, build)): gpu for gpu in usable}
         return tuple(by_number[word] for word in dict.fromkeys(listed) if word in by_number)
     if backend_for(machine, build) == "vulkan":
-        return usable
+        return tuple(sorted(usable, key=lambda gpu: _vulkan_number(gpu, build)))
     return tuple(gpu for gpu in visible_gpus(machine, env) if gpu in usable)
 
 
@@ -60,7 +62,7 @@ def select_devices(gpus: Sequence[Gpu], build: Build) -> tuple[str, ...]:
         case "rocm":
             return (f"HIP_VISIBLE_DEVICES={indices or -1}",)
         case "vulkan":
-            return (f"{_VULKAN_DEVICES}={','.join(str(_vulkan_number(gpu)) for gpu in gpus)}",)
+            return (f"{_VULKAN_DEVICES}={','.join(str(_vulkan_number(gpu, build)) for gpu in gpus)}",)
         case "sycl" if gpus:
             return (f"ONEAPI_DEVICE_SELECTOR=level_zero:{indices}",)
     return ()
@@ -70,6 +72,25 @@ def _main_gpu(machine: Machine) -> Gpu:
     return max(machine.gpus, key=lambda gpu: (not gpu.integrated, gpu.memory_bytes))
 
 
-def _vulkan_number(gpu: Gpu) -> int:
-    """Vulkan counts all vendors' devices together. Its order is the loader's, which is taken to be PCI order."""
-    return int(gpu.pool.removeprefix("gpu"))
+def _vulkan_number(gpu: Gpu, build: Build) -> int:
+    """Vulkan counts all vendors' devices together, in an order of its own, and some of them rigfit does not plan for.
+
+    So the GPU is looked up in the engine's list. Equal cards, and all if there is no list, are taken in PCI order.
+    """
+    vendor = _VENDOR_IN_NAME.get(gpu.vendor)
+    listed = [number for number, (name, _) in enumerate(build.devices) if vendor and re.search(vendor, name)]
+    if build.backend != "vulkan" or gpu.index >= len(listed):
+        return int(gpu.pool.removeprefix("gpu"))
+
+    def distance(number: int) -> tuple[int, int]:
+        name, size_bytes = build.devices[number]
+        return -len(_model_numbers(name) & _model_numbers(gpu.name)), abs(size_bytes - gpu.memory_bytes)
+
+    nearest_name, _ = build.devices[min(listed, key=distance)]
+    equal = [number for number in listed if build.devices[number][0] == nearest_name]
+    adjacent = listed.index(equal[-1]) - listed.index(equal[0]) < len(equal)
+    return equal[gpu.index % len(equal)] if adjacent else listed[gpu.index]
+
+
+def _model_numbers(name: str) -> set[str]:
+    return set(re.findall(r"[0-9]{3,}", name))

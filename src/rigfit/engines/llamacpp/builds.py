@@ -3,17 +3,23 @@
 import re
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from rigfit.engines import installs
 from rigfit.engines.engine import Build, Invocation
 from rigfit.engines.llamacpp import conda, source
 from rigfit.engines.llamacpp.backends import suitable_backends
-from rigfit.engines.llamacpp.program import KIND, ask
+from rigfit.engines.llamacpp.program import KIND, ask, passes_arguments_on
+from rigfit.engines.llamacpp.versions import assume
 from rigfit.errors import RigfitError
 from rigfit.hardware import Machine
 from rigfit.progress import Report
 from rigfit.wishes import EngineChoice
+
+_HIDES_EVERY_GPU = re.compile(r"\w+_VISIBLE_DEVICES=(?![0-9]|GPU-|MIG-)")
+_BUILD_IN_TAG = re.compile(r"[:-]b([0-9]{4,6})\b")
+_BACKEND_IN_TAG = re.compile(r"\b(cuda|rocm|vulkan)")
 
 
 def find(choice: EngineChoice, machine: Machine) -> Build | None:
@@ -23,9 +29,10 @@ def find(choice: EngineChoice, machine: Machine) -> Build | None:
         folder = source.folder_for(choice)
         return None if installs.receipt(folder) is None else _build_in(folder, choice.env)
     version = _pinned(choice)
-    if shutil.which("llama-server"):
-        build = ask(["llama-server"], choice.env)
-        if version in (None, build.version):
+    if version is None and shutil.which("llama-server"):
+        return ask(["llama-server"], choice.env)
+    with suppress(RigfitError):  # a broken copy on PATH is no obstacle to a pinned one
+        if (build := ask(["llama-server"], choice.env)).version == version:
             return build
     backends = suitable_backends(machine)
     packaged = [
@@ -57,10 +64,22 @@ def installed() -> tuple[tuple[str, Build], ...]:
 
 
 def inspect(invocation: Invocation) -> Build | None:
-    if invocation.image is None and invocation.program:
-        with suppress(RigfitError):
-            return ask(invocation.program, [f"{name}={value}" for name, value in invocation.env.items()])
+    """The Build serves every command that runs this program, so it keeps nothing of this one's environment."""
+    if invocation.image is not None:
+        return _in_image(invocation.image)
+    settings = (f"{name}={value}" for name, value in invocation.env.items())
+    with suppress(RigfitError):
+        if invocation.program and passes_arguments_on(invocation.program[0], invocation.env):
+            env = [setting for setting in settings if not _HIDES_EVERY_GPU.match(setting)]
+            return replace(ask(invocation.program, env), env=())
     return None
+
+
+def _in_image(image: str) -> Build | None:
+    """Tags read like server-cuda-b9222 (docs/docker.md)."""
+    _, colon, tag = image.partition("@")[0].rpartition("/")[2].partition(":")
+    number, backend = _BUILD_IN_TAG.search(colon + tag), _BACKEND_IN_TAG.search(tag)
+    return replace(assume(number[1]), backend=backend[1] if backend else None) if number else None
 
 
 def _pinned(choice: EngineChoice) -> str | None:

@@ -92,7 +92,9 @@ def memory_flags(
     flags["--cache-ram"] = str((settings.prompt_cache_bytes or 0) // MIB)
     if estimate.checkpoint_bytes:
         flags["--ctx-checkpoints"] = str(settings.checkpoints)
-    return flags | {"--fit": "off"}
+    if situation.build.flags is None or "--fit" in situation.build.choices:  # a fork's may be a bare switch
+        flags["--fit"] = "off"
+    return flags
 
 
 def serving_flags(goal: Goal, situation: Situation, *, embeddings: bool) -> dict[str, str]:

@@ -8,7 +8,7 @@ from rigfit.engines.engine import Build, Invocation
 from rigfit.engines.flags import Arguments, Occurrence, hyphenated
 from rigfit.engines.llamacpp.options import FLAGS, read_arguments
 from rigfit.engines.llamacpp.settings import flash_is_a_switch
-from rigfit.engines.llamacpp.versions import NEWER_FLAGS, REPLACEMENTS, is_recent, surely_lacks
+from rigfit.engines.llamacpp.versions import NEWER_FLAGS, REPLACEMENTS, is_recent, sure_choices, surely_lacks
 from rigfit.findings import Finding, Severity, error, note, warning
 
 _COUNTS = ("--ctx-size", "--batch-size", "--ubatch-size", "--cache-ram", "--fit-ctx")
@@ -48,7 +48,7 @@ def _on_value(found: Occurrence, invocation: Invocation, build: Build, severity:
         return [warning("invalid-value", f"llama.cpp reads {flag} {value} as {number[1]}. Write the number in full.")]
     if found.name == "--flash-attn" and flash_is_a_switch(build):
         return [error("invalid-value", f"In this build {flag} takes no value.")] if value else []
-    choices = build.choices.get(hyphenated(flag)) or build.choices.get(found.name)
+    choices = sure_choices(build, hyphenated(flag)) or sure_choices(build, found.name)
     if choices and not ("on" in choices and value in _BOOLEANS) and set(value.split(",")) - set(choices):
         given = f"not {value}" if value else "and cannot stand alone"
         message = f"In llama.cpp {build.version}, {flag} takes {', '.join(choices)}, {given}."

@@ -16,8 +16,10 @@ from pathlib import Path
 
 from rigfit.engines.engine import Build
 from rigfit.engines.installs import end_with_descendants
+from rigfit.engines.llamacpp.options import FLAGS
 from rigfit.errors import RigfitError
 from rigfit.files import data_dir, write_atomically
+from rigfit.memory import MIB
 
 KIND = "llama.cpp"
 
@@ -29,7 +31,10 @@ _BINARY_ANSWER_SECONDS = 3600
 _WRAPPER_ANSWER_SECONDS = 10
 _DEVICE_VARIABLE = re.compile(r"VISIBLE_DEVICES|^(GGML|VK|HSA|ONEAPI)_|^LD_")
 _FLAG_NAMES = re.compile(r"(?:--?[A-Za-z][\w.-]*,\s*)*--?[A-Za-z][\w.-]*")
-_DEVICE = re.compile(r"^\s+(CUDA|ROCm|Vulkan|MTL|Metal|SYCL)\d*: ", re.MULTILINE)
+_DEVICE = re.compile(r"^\s+(CUDA|ROCm|Vulkan|MTL|Metal|SYCL)\d*: (.*) \(([0-9]{1,9}) MiB", re.MULTILINE)
+# ik_llama.cpp keeps the indented help that upstream once wrote by hand. It leaves out many flags and spellings.
+_HANDWRITTEN_HELP = re.compile(r"^  -m, +--model\b", re.MULTILINE)
+_SCRIPT_BYTES = 65536
 _FIX_THE_COMMAND = "Correct `command:` under `engines:`, or leave it out and rigfit installs llama.cpp."
 
 
@@ -42,7 +47,7 @@ def ask(command: Sequence[str], env: Sequence[str] = ()) -> Build:
     files = _file_identities(command)
     devices = sorted(item for item in environment.items() if _DEVICE_VARIABLE.search(item[0]))
     record = data_dir() / "cache" / "llama-cpp-answers" / f"{_digest(command, files, devices)}.json"
-    wrapped = len(command) > 1 or _is_script(program)
+    wrapped = len(command) > 1 or bool(_script(program))
     answers = _recall(record, _WRAPPER_ANSWER_SECONDS if wrapped else _BINARY_ANSWER_SECONDS)
     if answers is None:
         answers = _ask_afresh(command, environment)
@@ -51,27 +56,39 @@ def ask(command: Sequence[str], env: Sequence[str] = ()) -> Build:
     help_text, version_text, devices_text = answers
     flags, choices = read_help(help_text)
     version = _packaged_version(program) or read_version(version_text)
+    commit = re.findall(r"^version: .*", version_text, re.MULTILINE)  # behind a wrapper, nothing else need change
     return Build(
         KIND,
         command,
         version,
-        identity=f"{KIND}-{version}-{_digest(files, read_version(version_text), sorted(flags))}",
+        identity=f"{KIND}-{version}-{_digest(files, commit, sorted(flags))}",
         env=tuple(env),
         flags=flags if "--model" in flags else None,
+        lists_every_flag=_HANDWRITTEN_HELP.search(help_text) is None,
         choices=choices,
         backend=read_backend(devices_text),
+        devices=() if "GGML_VK_VISIBLE_DEVICES" in environment else _listed_devices(devices_text),
     )
+
+
+def passes_arguments_on(name: str, environment: Mapping[str, str]) -> bool:
+    """A shell script that does not would load its model when asked for --help."""
+    script = _script(_locate(name, {**os.environ, **environment}))
+    return not re.match(rb"#!.*\b\w{0,2}sh\b", script) or re.search(rb"\$\{?[@*]", script) is not None
 
 
 def read_help(text: str) -> tuple[frozenset[str], dict[str, tuple[str, ...]]]:
     """The flags, and the values of those that list them. Flags that only announce their removal are left out."""
     flags: set[str] = set()
     choices = {}
-    for entry in re.split(r"\n(?=-)", text):
+    handwritten = _HANDWRITTEN_HELP.search(text) is not None
+    for entry in re.split(r"\n {2,9}(?=-)" if handwritten else r"\n(?=-)", text):
         names = _FLAG_NAMES.match(entry)
         if names is None or "has been removed" in " ".join(entry.split()):
             continue
         spellings = [name.strip() for name in names[0].split(",")]
+        if handwritten:
+            spellings = [spelling for name in spellings for spelling in FLAGS.spellings(name)]
         flags.update(spellings)
         if values := _listed_values(entry[names.end() :]):
             choices.update(dict.fromkeys(spellings, values))
@@ -93,8 +110,13 @@ def read_backend(text: str) -> str | None:
     return "cpu" if match is None else match[1].lower().replace("mtl", "metal")
 
 
+def _listed_devices(text: str) -> tuple[tuple[str, int], ...]:
+    found = _DEVICE.findall(text)
+    return tuple((name, int(mebibytes) * MIB) for backend, name, mebibytes in found if backend == found[0][0])
+
+
 def _listed_values(description: str) -> tuple[str, ...]:
-    listed = re.match(r" [\[{<]?([a-z][a-z\d+_-]*(?:[,|][a-z][a-z\d+_-]*)+)[\]}>]?\s", description)
+    listed = re.match(r" [\[{<(]?([a-z][a-z\d+_-]*(?:[,|][a-z\d][a-z\d+_-]*)+)[\]}>)]?\s", description)
     listed = listed or re.search(r"allowed values: ([\w, ]+)", description)
     return tuple(re.split(r"\s*[,|]\s*", listed[1].strip())) if listed else ()
 
@@ -115,10 +137,12 @@ def _locate(name: str, environment: Mapping[str, str]) -> Path:
     return path
 
 
-def _is_script(program: Path) -> bool:
+def _script(program: Path) -> bytes:
+    """Empty for a program that is no script."""
     with suppress(OSError), program.open("rb") as file:
-        return file.read(2) == b"#!"
-    return False
+        if (start := file.read(_SCRIPT_BYTES)).startswith(b"#!"):
+            return start
+    return b""
 
 
 def _file_identities(command: Sequence[str]) -> list[tuple[int, int]]:

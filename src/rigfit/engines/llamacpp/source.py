@@ -13,6 +13,7 @@ from pathlib import Path
 from rigfit.engines import installs
 from rigfit.engines.llamacpp.backends import suitable_backends
 from rigfit.engines.llamacpp.program import KIND, ask
+from rigfit.engines.llamacpp.settings import environment
 from rigfit.errors import RigfitError
 from rigfit.files import require_space
 from rigfit.hardware import Machine
@@ -23,14 +24,14 @@ from rigfit.wishes import EngineChoice
 _BUILD_SPACE_BYTES = 2 * GIB
 _RAM_PER_JOB_BYTES = 2 * GIB  # the largest CUDA and server sources
 RPC_WORKERS = ("ggml-rpc-server", "rpc-server")  # the newer name first
-# Static, so that the programs can leave the build tree. No web UI, which would need Node or a network.
+# Static, so that the programs can leave the build tree. No web UI, which would need Node or a network. The
+# examples stay on, since ik_llama.cpp has its server among them; only the named targets are compiled.
 _OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DBUILD_SHARED_LIBS=OFF",
     "-DGGML_NATIVE=ON",
     "-DGGML_RPC=ON",
     "-DLLAMA_BUILD_TESTS=OFF",
-    "-DLLAMA_BUILD_EXAMPLES=OFF",
     "-DLLAMA_BUILD_UI=OFF",
     "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DLLAMA_CURL=OFF",
@@ -78,8 +79,8 @@ def backend_options(machine: Machine, env: Mapping[str, str], report: Report) ->
     if not wanted or re.search(r"-DGGML_(CUDA|HIP|VULKAN|SYCL)=", env.get("CMAKE_ARGS", "")):
         return ()  # cmake turns Metal on by itself
     for backend in wanted:
-        compiler, usual_place, switch = _TOOLKITS[backend]
-        if found := shutil.which(compiler, path=os.pathsep.join((env.get("PATH", ""), usual_place))):
+        compiler, _, switch = _TOOLKITS[backend]
+        if found := shutil.which(compiler, path=env["PATH"]):
             if backend != wanted[0]:
                 report(Step(f"{_TOOLKITS[wanted[0]][0]} is not installed; building for {backend}"))
             return (f"-D{switch}=ON", *_target_options(backend, found, machine))
@@ -102,7 +103,10 @@ def _target_options(backend: str, compiler: str, machine: Machine) -> tuple[str,
 
 
 def _environment(choice: EngineChoice) -> dict[str, str]:
-    return {"PATH": os.environ.get("PATH", ""), **dict(setting.partition("=")[::2] for setting in choice.env)}
+    """cmake too looks for a toolkit's programs on PATH."""
+    env = environment(choice.env)
+    places = (env.get("PATH", os.environ.get("PATH")), *(place for _, place, _ in _TOOLKITS.values()))
+    return {**env, "PATH": os.pathsep.join(filter(None, places))}
 
 
 def _local_folder(choice: EngineChoice) -> Path | None:

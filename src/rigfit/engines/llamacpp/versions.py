@@ -62,8 +62,14 @@ def surely_lacks(build: Build, flag: str) -> bool:
     """Whether a written command is to be warned of it. Between two known builds, nothing is sure."""
     number = _number(build.version)
     if build.flags is not None or number is None:
-        return not accepts(build, flag)
+        return build.lists_every_flag and not accepts(build, flag)
     return (number >= LAST_NUMBERED and flag in _GONE_BY_9222) or (number <= LAST_NUMBERED and flag in NEWER_FLAGS)
+
+
+def sure_choices(build: Build, flag: str) -> tuple[str, ...]:
+    """The only values that a flag takes. Empty when that is not known, as of a build between two known ones."""
+    is_known = build.flags is not None or _number(build.version) in (None, LAST_NUMBERED)
+    return build.choices.get(flag, ()) if is_known and build.lists_every_flag else ()
 
 
 def is_recent(build: Build) -> bool:
