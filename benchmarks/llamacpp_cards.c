@@ -18,6 +18,23 @@ bool ggml_backend_dev_supports_op(void *device, const void *operation) {
     return is_card(device) || original(device, operation);
 }
 
+/* The packaged build has a BLAS device, which cannot work asynchronously and so turns pipelining off. */
+struct properties {
+    const char *name, *description;
+    size_t free_bytes, total_bytes;
+    int type;
+    const char *id;
+    bool async, host_buffer, buffer_from_host_pointer, events;
+};
+
+void ggml_backend_dev_get_props(void *device, struct properties *properties) {
+    void (*original)(void *, struct properties *) = dlsym(RTLD_NEXT, __func__);
+    original(device, properties);
+    if (getenv("PIPELINED") != NULL) {
+        properties->async = properties->events = true;
+    }
+}
+
 void ggml_backend_dev_memory(void *device, size_t *free_bytes, size_t *total_bytes) {
     void (*original)(void *, size_t *, size_t *) = dlsym(RTLD_NEXT, __func__);
     const char *mebibytes = getenv("CARD_MIB");

@@ -1,6 +1,6 @@
 """Compares the llama.cpp memory model with the engine's own estimator, on weightless GGUFs and seeded flag mixes.
 
-    python -m benchmarks.llamacpp_memory [--mixes 300] [--seed 1] [--verbose]
+    python -m benchmarks.llamacpp_memory [--mixes 300] [--seed 1] [--pipelined] [--verbose]
 
 It needs a C compiler and Mesa's software Vulkan driver (Debian: mesa-vulkan-drivers), which stands in for the cards.
 """
@@ -12,7 +12,7 @@ import statistics
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -53,6 +53,7 @@ class Mix:
     model: str
     cards: int
     flags: tuple[str, ...]
+    pipelined: bool = False  # as in a build without BLAS
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,8 @@ class Rig:
 
     def engine_figures(self, mix: Mix) -> dict[str, tuple[int, ...]]:
         argv = [llama_server().with_name("llama-fit-params"), "-m", self.checkpoint(mix.model).path, "-fitp", "on"]
-        reply = subprocess.run([*argv, *mix.flags], env=self.environment(mix.cards), capture_output=True, text=True)
+        env = self.environment(mix.cards) | ({"PIPELINED": "1"} if mix.pipelined else {})
+        reply = subprocess.run([*argv, *mix.flags], env=env, capture_output=True, text=True)
         if reply.returncode != 0:
             raise RuntimeError(f"{mix}: {reply.stderr[-600:]}")
         rows = (line.replace("Vulkan", "gpu").replace("Host", RAM).split() for line in reply.stdout.splitlines())
@@ -116,7 +118,8 @@ class Rig:
         ours = {each.device: (each.weights_bytes, each.cache_bytes) for each in estimate.demands}
         for device, figures in self.engine_figures(mix).items():
             weights, cache = ours.get(device, (0, 0))
-            sizes = (weights, cache, estimate.buffers_bytes[device] - weights - cache)
+            total = estimate.buffers_bytes[device] + estimate.pipeline_bytes[device] * mix.pipelined
+            sizes = (weights, cache, total - weights - cache)
             yield Comparison(mix, device, figures, tuple(size / MIB for size in sizes))
 
 
@@ -160,6 +163,14 @@ def draw(chance: random.Random, models: list[str]) -> Mix:
     return Mix(model, cards, tuple(map(str, flags)))
 
 
+def draw_pipelined(chance: random.Random, models: list[str]) -> Mix:
+    """The engine pipelines only with everything on two cards or more."""
+    while True:
+        mix = draw(chance, models)
+        if mix.cards > 1 and "999" in mix.flags and not {"-cmoe", "-ncmoe", "-ot", "-nkvo", "-sm"} & set(mix.flags):
+            return replace(mix, pipelined=True)
+
+
 def report(rows: list[Comparison], verbose: bool) -> None:
     cards = [row for row in rows if row.device != RAM]
     for name, group in (("GPUs", cards), ("host", [row for row in rows if row.device == RAM])):
@@ -182,12 +193,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mixes", type=int, default=300)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--pipelined", action="store_true", help="score the copies that pipelining adds")
     parser.add_argument("--verbose", action="store_true", help="list each miss")
     options = parser.parse_args()
     chance = random.Random(options.seed)
     with tempfile.TemporaryDirectory() as folder:
         rig = Rig(Path(folder))
-        report([row for _ in range(options.mixes) for row in rig.compare(draw(chance, list(MODELS)))], options.verbose)
+        mixes = [(draw_pipelined if options.pipelined else draw)(chance, list(MODELS)) for _ in range(options.mixes)]
+        report([row for mix in mixes for row in rig.compare(mix)], options.verbose)
 
 
 if __name__ == "__main__":

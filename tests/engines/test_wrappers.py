@@ -31,6 +31,7 @@ def unwrapped(command, **env):
         "sh -c 'exec vllm serve m'",
         "bash -lc 'set -e; ulimit -n 9999 && vllm serve m 2>&1 | tee -a log'",
         "bash -euo pipefail -c 'vllm serve m >/tmp/log 2>&1 & wait'",
+        "sh -c 'vllm 2>err serve >>out m |\n tee log'",
         "bash -c 'vllm serve \\\n m\nrm -f lock'",
         "sh -c \"env A=1 bash -c 'uv run vllm serve m'\"",
         "docker run --rm -it --entrypoint vllm image serve m",

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from benchmarks.llamacpp_memory import EXACT_MIB, Rig, draw
+from benchmarks.llamacpp_memory import EXACT_MIB, Mix, Rig, draw
 from rigfit.config import with_port
 from rigfit.engines.engine import Invocation
 from rigfit.engines.llamacpp import ENGINE
@@ -30,6 +30,7 @@ def test_each_cards_memory_agrees_with_the_engines_own_estimate(tmp_path):
     program("cc")
     rig, chance = Rig(tmp_path), random.Random(7)
     mixes = [draw(chance, ["llama-1b", "gemma3-4b", "qwen3.5-35b-a3b"]) for _ in range(8)]
+    mixes.append(Mix("llama-1b", 3, ("-c", "131072", "-np", "1", "-ngl", "999"), pipelined=True))
     cards = [row for mix in mixes for row in rig.compare(mix) if row.device != RAM]
     assert len(cards) >= len(mixes)
     assert not [row for row in cards if row.exact_error_mib > EXACT_MIB or row.excess_mib < 0]
@@ -57,6 +58,22 @@ def test_the_real_program_accepts_what_the_planner_writes(case, server, model, h
     assert subprocess.run([*argv, "--no-such-flag", "--version"], capture_output=True).returncode != 0
 
 
+FLUSH_AT_EXIT = """
+extern void *_Z15common_log_mainv(void);
+extern void _Z16common_log_pauseP10common_log(void *);
+__attribute__((destructor)) static void flush(void) { _Z16common_log_pauseP10common_log(_Z15common_log_mainv()); }
+"""
+
+
+@pytest.fixture(scope="module")
+def whole_log(tmp_path_factory):
+    """The packaged build exits without waiting for its log's thread, so on a busy machine the last lines are lost."""
+    library = tmp_path_factory.mktemp("preload") / "flush.so"
+    argv = [program("cc"), "-shared", "-fPIC", "-o", library, "-x", "c", "-"]
+    subprocess.run(argv, input=FLUSH_AT_EXIT, text=True, check=True)
+    return {"LD_PRELOAD": str(library)}
+
+
 @pytest.mark.parametrize(
     ("flags", "env", "remedy", "out_of_memory"),
     [
@@ -72,12 +89,12 @@ def test_the_real_program_accepts_what_the_planner_writes(case, server, model, h
         ),
     ],
 )
-def test_a_real_failure_is_quoted_with_its_remedy(tmp_path, flags, env, remedy, out_of_memory):
+def test_a_real_failure_is_quoted_with_its_remedy(tmp_path, whole_log, flags, env, remedy, out_of_memory):
     whole = tiny_gguf(tmp_path / "tiny.gguf").read_bytes()
     (tmp_path / "cut.gguf").write_bytes(whole[: len(whole) // 2])
     (tmp_path / "pointer.gguf").write_text("version https://git-lfs.github.com/spec/v1\n")
     argv = [llama_server(), "--port", "0", *flags.split()]
-    env = os.environ | env | {"GGML_NO_BACKTRACE": "1"}
+    env = os.environ | env | whole_log | {"GGML_NO_BACKTRACE": "1"}
     ended = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True, errors="replace", timeout=60)
     diagnosis = ENGINE.diagnose((ended.stdout + ended.stderr).splitlines())
     assert remedy in diagnosis.remedy

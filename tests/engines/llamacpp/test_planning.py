@@ -1,14 +1,19 @@
 import re
+import shlex
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rigfit.engines.engine import Invocation
+from rigfit.checkpoints import read_checkpoint
+from rigfit.checkpoints.checkpoint import Projector
+from rigfit.engines.engine import Experience, Invocation
 from rigfit.engines.llamacpp import ENGINE
 from rigfit.errors import RigfitError, UsageError
-from rigfit.memory import GIB, PORT
+from rigfit.memory import GIB, MIB, PORT
 from rigfit.wishes import Offload
+from tests.support.checkpoints import dflash_gguf, qwen35moe_gguf
 from tests.support.commands import value_of
 
 
@@ -60,7 +65,101 @@ def test_an_unknown_cache_type_is_bad_usage(case):
         case("llama-8b").propose(kv_cache="q9")
 
 
+def codes(assessment):
+    return {finding.code for finding in assessment.findings}
+
+
+def changed(case, **changes):
+    return type(case)(replace(case.situation, **changes))
+
+
+def test_yarn_lifts_the_limit_in_recent_builds_only(case):
+    flags = "-c 131072 -np 1 -ctk q4_0 -ctv q4_0 --rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 32768"
+    recent, older = (case("qwen3-30b-a3b", build=ENGINE.assume(version)).assess(flags) for version in (None, "9222"))
+    assert (recent.fit.context, older.fit.context) == (131072, 40960)
+    assert "context-above-limit" in codes(older) - codes(recent)
+
+
+@pytest.mark.parametrize("version", [None, "9222"])
+def test_the_advice_for_stretching_a_model_stretches_it(case, version):
+    moe = case("qwen3-30b-a3b", build=ENGINE.assume(version))
+    refusal = moe.propose(context=100000).assessment.findings[0].message
+    args = tuple(shlex.split(re.search("`args: (.*)`", refusal)[1]))
+    assert float(value_of(args, "--rope-scale")) * 40960 >= 100000
+    fit = moe.propose(context=100000, args=args).assessment.fit
+    assert fit.verdict == "fits"
+    assert fit.context >= 100000
+
+
+def test_a_limit_per_slot_never_lifts_the_models_own(case):
+    assert case("qwen3-30b-a3b").assess("-np 1 --kv-unified-per-slot 65536").fit.context == 40960
+
+
+def test_an_fp8_cache_takes_a_byte_a_value_and_needs_no_flash_attention(case):
+    assessment = case("llama-8b").assess("-c 8192 -ctk f8_e4m3 -ctv f8_e4m3 -fa off")
+    assert use(assessment, "gpu0").cache_bytes == GIB // 2
+    assert "engine-refuses" not in codes(assessment)
+
+
+def test_a_latent_cache_has_one_type(case):
+    deepseek = case("deepseek-v3", "RTX 3090 + 512GiB RAM")
+    assert "engine-refuses" in codes(deepseek.assess("-c 8192 -cmoe -ctk q8_0"))
+    assert value_of(deepseek.propose(args=("-ctk", "q8_0")).argv, "--cache-type-v") == "q8_0"
+
+
+def test_more_slots_than_the_engine_has_are_an_error(case):
+    assert "engine-refuses" in codes(case("llama-1b").propose(concurrency=300, context=256).assessment)
+
+
+def test_a_dflash_draft_needs_no_type_in_recent_builds(case, tmp_path):
+    drafted = changed(case("qwen3.5-35b-a3b"), draft=read_checkpoint(str(dflash_gguf(tmp_path / "draft.gguf"))))
+    untyped, typed = (drafted.assess(f"-c 8192 -cmoe -md d {more}") for more in ("", "--spec-type draft-dflash"))
+    assert (untyped.speculation, untyped.claim) == (("dflash", 3), typed.claim)
+
+
+def test_a_draft_may_come_from_the_models_repository(case):
+    assert "engine-refuses" in codes(case("llama-8b").assess("-m model.gguf --spec-type draft-mtp"))
+    assert "engine-refuses" not in codes(case("llama-8b").assess("-hf org/repo --spec-type draft-mtp"))
+    assert not ENGINE.lint(Invocation((), ("-hf", "org/repo", "--spec-type", "draft-dflash")), ENGINE.assume())
+
+
+def test_an_mtp_block_without_tensors_still_counts_as_a_layer(case, tmp_path):
+    counts = {"qwen35moe.block_count": 41, "qwen35moe.nextn_predict_layers": 1}
+    checkpoint = read_checkpoint(str(qwen35moe_gguf(tmp_path / "trunk.gguf", metadata=counts)))
+    argv = changed(case("llama-8b", "2x RTX 3090 + 64GiB RAM"), checkpoint=checkpoint).propose(context=262144).argv
+    assert value_of(argv, "--n-gpu-layers") == "42"
+
+
+def test_the_projector_and_the_expert_cache_go_where_the_engine_puts_them(case):
+    moe = case("qwen3-30b-a3b", "2x RTX 3090 + 64GiB RAM")
+    moe = changed(moe, checkpoint=replace(moe.situation.checkpoint, projector=Projector("mmproj.gguf", GIB)))
+    plain, added = (
+        use(moe.assess(f"-c 8192 -ngl 99 -cmoe {more}"), "gpu1")
+        for more in ("", "-mm mmproj.gguf -mmdev CUDA1 --moe-cache-mib 4096")
+    )
+    assert added.weights_bytes - plain.weights_bytes == GIB
+    assert 2 * GIB < added.overhead_bytes - plain.overhead_bytes < 3 * GIB
+
+
+def test_pipelining_is_claimed_until_a_launch_shows_whether_it_happens(case):
+    llama, flags = case("llama-8b", "2x RTX 3090 + 64GiB RAM"), "-c 131072 -ngl 99"
+    pipelined = llama.assess(flags)
+    measured = changed(llama, experience=Experience(pipelined.fit.pools)).assess(flags)
+    unpipelined = llama.assess(f"{flags} -ot nothing=CPU")
+    assert pipelined.claim["gpu1"] - 512 * MIB > unpipelined.claim["gpu1"] == measured.claim["gpu1"]
+
+
+def test_a_card_with_ram_beside_it_is_preferred_to_a_gpu_inside_that_ram(case):
+    moe = case("qwen3-30b-a3b", "2x RX 7600 + 64GiB RAM")
+    card, other = moe.situation.machine.gpus
+    inside = replace(other, memory_bytes=32 * GIB, shared=True, integrated=True)
+    proposal = changed(moe, machine=replace(moe.situation.machine, gpus=(card, inside))).propose()
+    assert proposal.assessment.gpus == ("gpu0",)
+    assert "--n-cpu-moe" in proposal.argv
+
+
 FLAGS = "-c -np -ub -b -ngl -ts -mg -sm -dev -ncmoe -ot -ctk -fa --cache-ram --fit-target --spec-draft-n-max"
+FLAGS += " --kv-unified-per-slot --yarn-orig-ctx --rope-scale --moe-cache-mib"
 VALUES = ["0", "1", "3", "-1", "0,0", "1e999", "nan", "9" * 10, "32k", "auto", "none", "(=CPU", "exps=CUDA7", "²", ""]
 
 
@@ -91,3 +190,21 @@ def test_a_damaged_log_never_raises(damage):
     lines = [line[:cut] + text + line[cut:] for line, cut, text in damage]
     ENGINE.diagnose(lines)
     assert all(pool.used_bytes >= 0 for pool in ENGINE.read_log(lines).pools)
+
+
+SIZE = "load_hparams: model size:         800.00 MiB"
+
+
+@pytest.mark.parametrize(
+    "projector", [("clip_ctx: CLIP using CUDA0 backend", SIZE), (SIZE, "mtmd_backends: using CUDA0 backend")]
+)
+def test_a_projectors_buffers_add_to_the_models(projector):
+    gpu, _ = ENGINE.read_log((*LOG, *projector, "mtmd_context:   CUDA0 compute buffer size = 100.00 MiB")).pools
+    assert (round(gpu.weights_bytes / MIB), gpu.overhead_bytes / MIB) == (5203, 358.5)
+
+
+def test_an_allocation_that_the_engine_recovers_from_is_not_blamed_for_a_later_failure():
+    short = "ggml_gallocr_reserve_n: failed to allocate CUDA0 buffer of size 1350000000"
+    retry = "sched_reserve: compute buffer allocation failed, retrying without pipeline parallelism"
+    assert not ENGINE.diagnose((short, retry, "failed to load multimodal model, 'x'")).out_of_memory
+    assert ENGINE.diagnose((short, retry, short)).out_of_memory

@@ -4,12 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rigfit.engines.llamacpp.backends import usable_gpus
-from rigfit.engines.llamacpp.cache import can_quantize
+from rigfit.engines.llamacpp.cache import can_quantize, is_latent
+from rigfit.engines.llamacpp.command import as_text, placement_flags
 from rigfit.engines.llamacpp.memory import Estimate, MemoryModel
 from rigfit.engines.llamacpp.packing import SHORTEST_CONTEXT, Packer, cautious_room_bytes, longest, with_context
-from rigfit.engines.llamacpp.remedies import placement_flags
-from rigfit.engines.llamacpp.settings import DEFAULT_PROMPT_CACHE_BYTES, KV_BYTES_PER_VALUE, Drafting, Settings
-from rigfit.engines.llamacpp.versions import speculation_types
+from rigfit.engines.llamacpp.settings import (
+    DEFAULT_PROMPT_CACHE_BYTES,
+    KV_BYTES_PER_VALUE,
+    Drafting,
+    Settings,
+    is_quantized,
+)
+from rigfit.engines.llamacpp.versions import is_recent, speculation_types
 from rigfit.findings import Finding, error, note, warning
 from rigfit.hardware import Gpu
 from rigfit.memory import MIB, RAM, format_size
@@ -17,18 +23,25 @@ from rigfit.memory import MIB, RAM, format_size
 _WORTH_SAYING_BYTES = 256 * MIB
 _WORTH_SAYING_GAIN = 1.2
 _MTP_TOKENS = 3
+_MOST_SLOTS = 256  # LLAMA_MAX_SEQ
 
 
 def failures(model: MemoryModel, estimate: Estimate) -> Iterator[Finding]:
     settings, layers = estimate.settings, model.shape.layers
-    quantized = [name for name in settings.kv_types if KV_BYTES_PER_VALUE[name] < 2]
-    if KV_BYTES_PER_VALUE[settings.kv_types[1]] < 2 and not settings.flash_attention:
+    quantized = [name for name in settings.kv_types if is_quantized(name)]
+    if is_quantized(settings.kv_types[1]) and not settings.flash_attention:
         message = f"A {settings.kv_types[1]} V cache needs flash attention, which this command leaves off."
         yield error("engine-refuses", f"{message} Turn `--flash-attn` on, or drop `--cache-type-v`.")
     elif quantized and any(layer.attention for layer in layers) and not can_quantize(layers):
         message = f"This model's head size is no multiple of 32, so its cache cannot be {quantized[0]}. Use f16."
         yield error("engine-refuses", message)
-    wants_mtp = any("mtp" in name for name in settings.drafting.types)
+    elif len(set(settings.kv_types)) > 1 and is_latent(layers) and is_recent(model.situation.build):
+        message = "This model keeps keys and values in one cache, so they cannot be {} and {}."
+        yield error("engine-refuses", f"{message.format(*settings.kv_types)} Give both the same type.")
+    if settings.slots > _MOST_SLOTS:
+        message = f"llama.cpp has at most {_MOST_SLOTS} slots, and {settings.slots:,} are asked for."
+        yield error("engine-refuses", f"{message} Ask for fewer; further requests wait their turn.")
+    wants_mtp = any("mtp" in name for name in settings.drafting.types) and not settings.drafting.fetches_draft
     if wants_mtp and not model.shape.mtp_layers and model.situation.draft is None:
         message = "MTP is asked for, but this GGUF has no MTP layer; conversions often drop it."
         yield error("engine-refuses", f"{message} Use a GGUF that has one, or another method.")
@@ -44,7 +57,7 @@ def on_written_command(
     model: MemoryModel, given: Settings, estimate: Estimate, seen: Sequence[Gpu]
 ) -> Iterator[Finding]:
     """`given` is the command as written, and `estimate` what the engine's --fit makes of it."""
-    limit = given.slot_limit or model.shape.context_limit
+    limit = model.context_limit(given)
     cells = estimate.cells
     if cells.per_stream > limit + 255 and not (given.unified and given.slots > 1):
         message = f"Each slot gets {cells.per_stream:,} tokens of cache, but the engine caps a request at {limit:,}."
@@ -71,7 +84,7 @@ def smaller_kv(model: MemoryModel, estimate: Estimate, seen: Sequence[Gpu], advi
         return
     now = _longest_context(model, settings, seen) or 0
     quantized = _longest_context(model, replace(settings, kv_types=("q8_0", "q8_0"), flash_attention=True), seen) or 0
-    limit = model.shape.context_limit
+    limit = model.context_limit(settings)
     if quantized > max(now, estimate.context) and (quantized >= limit or quantized > now * _WORTH_SAYING_GAIN):
         message = f"An 8-bit cache holds {quantized:,} tokens here, where a 16-bit one holds {now:,}: {advice}."
         yield note("smaller-kv-gives-more-context", message)
@@ -109,7 +122,7 @@ def _longest_context(model: MemoryModel, settings: Settings, seen: Sequence[Gpu]
     settings = replace(settings, prompt_cache_bytes=0, checkpoints=0)
     return longest(
         SHORTEST_CONTEXT,
-        model.shape.context_limit,
+        model.context_limit(settings),
         lambda context: not model.shortfalls(model.estimate(with_context(settings, context), seen)),
     )
 
@@ -140,7 +153,7 @@ def _room_on_the_gpu(model: MemoryModel, given: Settings, estimate: Estimate, se
     left_a_block = RAM in estimate.layout.places and RAM not in better.layout.places
     if (gained_bytes > _WORTH_SAYING_BYTES or left_a_block) and not model.shortfalls(better):
         message = f"{format_size(gained_bytes)} more of the weights would fit on the GPU, which is faster"
-        yield note("room-on-gpu", f"{message}: place them with `{placement_flags(better)}` alone.")
+        yield note("room-on-gpu", f"{message}: place them with `{as_text(placement_flags(better))}` alone.")
 
 
 def _total_bytes(estimate: Estimate) -> int:

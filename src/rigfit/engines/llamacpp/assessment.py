@@ -32,7 +32,7 @@ def assess(invocation: Invocation, situation: Situation) -> Assessment:
     arguments = read_arguments(invocation.args, env)
     if "--rpc" in arguments:
         raise RigfitError("With --rpc, part of the model lies on other machines.", "Give the entry a `memory:` key.")
-    given = read_settings(arguments, situation.build)
+    given = read_settings(arguments, situation.build, situation.draft)
     model = MemoryModel(situation)
     seen = seen_gpus(situation.machine, situation.build, env)
     estimate = as_launched(model, given, seen)
@@ -55,7 +55,7 @@ def summarise(
     """`remedies` is drawn on only if they are needed."""
     machine, experience = model.machine, model.situation.experience
     measured = len(experience.measured) == len(pools.pool_uses(machine, estimate.demands))
-    demands = _as_measured(machine, estimate.demands, experience.measured) if measured else estimate.demands
+    demands = _as_measured(machine, estimate, experience.measured) if measured else estimate.demands
     context = (measured and experience.measured_context) or estimate.context
     held = min(estimate.cells.slots, estimate.cells.total / estimate.context)
     concurrency = round((measured and experience.measured_concurrency) or held, 2)
@@ -77,8 +77,12 @@ def summarise(
     )
 
 
-def _as_measured(machine: Machine, predicted: Sequence[Demand], measured: Sequence[PoolUse]) -> tuple[Demand, ...]:
+def _as_measured(machine: Machine, estimate: Estimate, measured: Sequence[PoolUse]) -> tuple[Demand, ...]:
     """Where a GPU and the host share a pool, the GPU is given the difference from what was predicted."""
+    # Whether the engine pipelines, the measurement shows.
+    predicted = [
+        replace(each, above_bytes=each.above_bytes - estimate.pipeline_bytes[each.device]) for each in estimate.demands
+    ]
     demands = {demand.device: demand for demand in predicted}
     for expected, seen in zip(pools.pool_uses(machine, predicted), measured, strict=True):
         demand = next(demand for demand in predicted if machine.pool_of(demand.device) == expected.name)
@@ -90,14 +94,14 @@ def _as_measured(machine: Machine, predicted: Sequence[Demand], measured: Sequen
         if len(predicted) > 1:
             more_weights, droppable = more_weights - droppable, 0
         # The cautious end keeps what a start does not show: the stores of conversations, and scratch memory.
-        above = demand.above_bytes if demand.device == RAM else demand.above_bytes - max(0, more_overhead)
+        shown = 0 if demand.device == RAM else max(0, more_overhead - estimate.pipeline_bytes[demand.device])
         demands[demand.device] = Demand(
             demand.device,
             demand.weights_bytes + more_weights,
             demand.cache_bytes + seen.cache_bytes - expected.cache_bytes,
             demand.overhead_bytes + more_overhead,
             droppable,
-            max(_SCRATCH_BYTES, above),
+            max(_SCRATCH_BYTES, demand.above_bytes - shown),
         )
     return tuple(demands.values())
 

@@ -66,6 +66,10 @@ def convolved_width(state: Recurrent) -> int:
     return 2 * state.key_heads * state.key_dim + state.value_heads * state.value_dim
 
 
+def is_latent(layers: tuple[Layer, ...]) -> bool:
+    return any(isinstance(layer.attention, LatentAttention) for layer in layers)
+
+
 def can_quantize(layers: tuple[Layer, ...]) -> bool:
     """Quantized types come in blocks of 32 values, which must divide each head."""
     heads = [layer.attention for layer in layers if layer.attention]

@@ -8,7 +8,6 @@ from rigfit.checkpoints import Checkpoint
 from rigfit.engines.engine import Build, Goal, Situation
 from rigfit.engines.flags import Arguments
 from rigfit.engines.llamacpp.memory import Estimate
-from rigfit.engines.llamacpp.remedies import split_text
 from rigfit.engines.llamacpp.settings import flash_is_a_switch
 from rigfit.engines.llamacpp.versions import accepts, hides_buffer_sizes
 from rigfit.hardware import Gpu, Machine
@@ -68,14 +67,10 @@ def reads_whole_inputs(checkpoint: Checkpoint) -> bool:
 def memory_flags(
     estimate: Estimate, gpus: Sequence[Gpu], situation: Situation, *, whole_inputs: bool
 ) -> dict[str, str]:
-    settings, places = estimate.settings, estimate.layout.places
+    settings = estimate.settings
     flags = {"--ctx-size": str(settings.context), "--parallel": str(settings.slots)}
     if gpus:
-        flags["--n-gpu-layers"] = str(len(places) - places.count(RAM))
-        if blocks := settings.placement.blocks_without_experts:
-            flags["--n-cpu-moe"] = str(blocks)
-        if len(gpus) > 1 and settings.placement.split:
-            flags["--tensor-split"] = split_text(settings.placement.split)
+        flags |= placement_flags(estimate)
     elif situation.machine.gpus or situation.build.backend not in (None, "cpu"):
         flags["--device"] = "none"  # with -ngl 0 it would still open a GPU, to read prompts on
     for flag, name in zip(("--cache-type-k", "--cache-type-v"), settings.kv_types, strict=True):
@@ -95,6 +90,21 @@ def memory_flags(
     if situation.build.flags is None or "--fit" in situation.build.choices:  # a fork's may be a bare switch
         flags["--fit"] = "off"
     return flags
+
+
+def placement_flags(estimate: Estimate) -> dict[str, str]:
+    """For a placement that a Packer chose."""
+    placement, places = estimate.settings.placement, estimate.layout.places
+    flags = {"--n-gpu-layers": str(len(places) - places.count(RAM))}
+    if placement.blocks_without_experts:
+        flags["--n-cpu-moe"] = str(placement.blocks_without_experts)
+    if len(estimate.layout.gpus) > 1 and placement.split:
+        flags["--tensor-split"] = ",".join(f"{share:g}" for share in placement.split)
+    return flags
+
+
+def as_text(flags: Mapping[str, str]) -> str:
+    return " ".join(f"{flag} {value}" for flag, value in flags.items())
 
 
 def serving_flags(goal: Goal, situation: Situation, *, embeddings: bool) -> dict[str, str]:

@@ -18,6 +18,7 @@ _SMALL_TENSORS_BYTES = 48 * MIB  # inputs, routing, and the gaps that the alloca
 # Vulkan cuts a buffer into chunks of this size, and a tensor that finds no room in one starts another. Back ends
 # with one piece need less once a buffer is this large.
 _CHUNK_BYTES = GIB
+_PIPELINE_COPIES = 4  # GGML_SCHED_MAX_COPIES
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +71,25 @@ def compute_buffers(shape: Shape, settings: Settings, cells: Cells, layout: Layo
             total = max(total, graph.logits + graph.mask + graph.residual)  # the logits find no gap that holds them
         buffers[place] = Compute(total + _SMALL_TENSORS_BYTES * bool(layout.gpus), total - size, unseen)
     return buffers
+
+
+def pipeline_copies(
+    shape: Shape, settings: Settings, cells: Cells, layout: Layout, *, narrow_mask: bool
+) -> Mapping[str, int]:
+    """With all layers on several GPUs, micro-batches overlap, and each has its own inputs (src/llama-context.cpp).
+
+    A build with BLAS does without, and so does any that fails to allocate them. `narrow_mask`: it starts in 16 bits.
+    """
+    placement = settings.placement
+    whole = RAM not in layout.places and settings.kv_on_gpu and all(rule.blocks == 0 for rule in placement.overrides)
+    if len(layout.gpus) < 2 or placement.split_mode != "layer" or not whole:
+        return {}
+    graph = _graph(shape, settings, cells)
+    first_mask = graph.mask // 2 if narrow_mask else graph.mask
+    later_mask = graph.mask // 2 if settings.flash_attention else graph.mask
+    copies = dict.fromkeys(layout.places, _PIPELINE_COPIES * later_mask + 2 * graph.residual)  # in, and out
+    copies[layout.places[0]] = _PIPELINE_COPIES * first_mask - later_mask + 2 * graph.residual  # one is counted
+    return {**copies, RAM: (_PIPELINE_COPIES - 1) * first_mask}
 
 
 def _graph(shape: Shape, settings: Settings, cells: Cells) -> _Graph:

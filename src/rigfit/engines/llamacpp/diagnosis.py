@@ -16,6 +16,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|ggml_aligned_malloc: insufficient memory|mmap failed: Cannot allocate"
     r"|kIOGPUCommandBufferCallbackErrorOutOfMemory"
 )
+_SECOND_TRY = "retrying without pipeline parallelism"
 _BAD_FLAG = re.compile(r'error(?:: invalid argument: | while handling argument ")(-[\w.-]+)')
 _RULES = (
     (r"couldn't bind HTTP server socket", "Another program has that port. Use ${PORT}, and rigfit picks a free one."),
@@ -37,6 +38,8 @@ _RULES = (
         r"V cache quantization requires flash_attn|quantized V cache",
         "Turn `--flash-attn` on, or drop `--cache-type-v`.",
     ),
+    (r"does not support different K .* cache types", "Give `--cache-type-k` and `--cache-type-v` the same type."),
+    (r"n_seq_max must be <=", "Ask for fewer slots with `--parallel` or `concurrency:`."),
     (r"cache type .* does not divide", "This model's cache cannot be quantized. Use f16."),
     (
         r"failed to create MTP context|doesn't contain MTP layers",
@@ -69,7 +72,8 @@ _RULES = (
 
 def diagnose(lines: Sequence[str]) -> Diagnosis | None:
     lines = [line[:_QUOTED_CHARACTERS].strip() for line in last_launch(lines)]
-    if quoted := _matching(_OUT_OF_MEMORY, lines):
+    recovered = max((index for index, line in enumerate(lines) if _SECOND_TRY in line), default=-1)
+    if quoted := _matching(_OUT_OF_MEMORY, lines[recovered + 1 :]):
         remedy = (
             "It ran out of memory. Lower the context or keep more weights in RAM; `rigfit check` gives the figures."
         )

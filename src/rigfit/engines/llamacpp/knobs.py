@@ -45,7 +45,7 @@ def knobs(invocation: Invocation, situation: Situation, goal: TuningGoal) -> tup
     env = {**environment(build.env), **invocation.env}
     arguments = read_arguments(invocation.args, env)
     model, seen = MemoryModel(situation), seen_gpus(situation.machine, build, env)
-    estimate = as_launched(model, read_settings(arguments, build), seen)
+    estimate = as_launched(model, read_settings(arguments, build, situation.draft), seen)
     options: dict[str, Iterable[_Option]] = {
         "experts on the CPU": _experts(Packer(model, seen, cautious_room_bytes, may_split=False), estimate, arguments),
         "speculation": _methods(situation, estimate, arguments),

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from rigfit.engines.engine import Build, Invocation
 from rigfit.engines.flags import Arguments, Occurrence, hyphenated
 from rigfit.engines.llamacpp.options import FLAGS, read_arguments
-from rigfit.engines.llamacpp.settings import flash_is_a_switch
+from rigfit.engines.llamacpp.settings import fetches_draft, flash_is_a_switch
 from rigfit.engines.llamacpp.versions import NEWER_FLAGS, REPLACEMENTS, is_recent, sure_choices, surely_lacks
 from rigfit.findings import Finding, Severity, error, note, warning
 
@@ -60,13 +60,17 @@ def _on_combinations(arguments: Arguments, build: Build) -> Iterator[Finding]:
     has_draft = arguments.last("--model-draft", "--hf-repo-draft") is not None
     types = [name for found in arguments.all("--spec-type") for name in found.value.split(",")]
     if has_draft and not any(name.startswith("draft") for name in types):
-        message = "With no `--spec-type`, {} a plain draft model and never uses it. Add `--spec-type draft-simple`."
+        message = (
+            "With no `--spec-type`, {} a plain draft model and never uses it. Add `--spec-type draft-simple`, or for "
+            "a DFlash, EAGLE-3 or MTP draft its own type."
+        )
         if is_recent(build):
             yield warning("draft-without-type", message.format(f"llama.cpp {build.version} loads"))
         elif "draft-simple" in build.choices.get("--spec-type", ()):
             yield note("draft-without-type", message.format("a newer llama.cpp than this loads"))
-    if not has_draft and (name := next((name for name in types if re.match(r"draft-(?!mtp)", name)), None)):
-        yield warning("draft-missing", f"`--spec-type {name}` does nothing without a draft. Name one with `-md`.")
+    needy = [name for name in types if re.match(r"draft-(?!mtp)", name)]
+    if needy and not has_draft and (needy[0] == "draft-simple" or not fetches_draft(arguments, build)):
+        yield warning("draft-missing", f"`--spec-type {needy[0]}` does nothing without a draft. Name one with `-md`.")
     if "--sleep-idle-seconds" in arguments:
         message = "With `--sleep-idle-seconds` the engine frees and retakes memory by itself, so its Claim stays held."
         yield note("engine-sleeps-alone", f"{message} `ttl:` frees it for other models.")

@@ -14,7 +14,7 @@ from rigfit.memory import MIB, RAM, PoolUse
 _NUMBER = r"([0-9]{1,9}(?:\.[0-9]{1,6})?)"
 _BUFFER = re.compile(rf"(\S{{1,80}}) +(model|KV|RS|compute|output|LoRA) buffer size = +{_NUMBER} MiB")
 _PROJECTOR = re.compile(rf"load_hparams: model size: +{_NUMBER} MiB")
-_PROJECTOR_DEVICE = re.compile(r"CLIP using (\S{1,80}) backend")
+_PROJECTOR_DEVICE = re.compile(r"(?:CLIP|mtmd\w{0,40}:) using (\S{1,80}) backend")
 _DEVICE = re.compile(r"using device (\S{1,80}) \((?:([\w.-]{1,80}:[0-9]{1,5})\))?")
 _START = re.compile(r"\bsystem[_ ]info: n_threads")
 _MODEL = re.compile(r"loading model '(.{1,4096})'")
@@ -72,14 +72,14 @@ def _pools(lines: Sequence[str]) -> tuple[PoolUse, ...]:
     cache: Counter[str] = Counter()
     working: dict[tuple[int, str, str], int] = {}
     devices: dict[str, None] = {}
-    contexts, projector_place = 0, RAM
+    contexts, projector_place, projector_bytes = 0, RAM, 0
     for line in lines:
         if "constructing llama_context" in line:
             contexts += 1
         elif match := _PROJECTOR_DEVICE.search(line):
             contexts, projector_place = contexts + 1, _place(match[1])
         elif match := _PROJECTOR.search(line):
-            weights[projector_place] += _bytes(match[1])
+            projector_bytes += _bytes(match[1])  # 1.0 gives the size before the device
         elif match := _DEVICE.search(line):
             devices[f"{match[1]}[{match[2]}]" if match[2] and match[1].startswith("RPC") else match[1]] = None
         elif match := _BUFFER.search(line):
@@ -89,6 +89,7 @@ def _pools(lines: Sequence[str]) -> tuple[PoolUse, ...]:
                 (cache if match[2] in ("KV", "RS") else weights)[_place(match[1])] += _bytes(match[3])
     if not any(kind == "compute" for _, _, kind in working):
         return ()
+    weights[projector_place] += projector_bytes
     overhead: Counter[str] = Counter()
     for (_, name, _), size in working.items():
         overhead[_place(name)] += size

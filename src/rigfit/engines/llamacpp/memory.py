@@ -9,10 +9,10 @@ from rigfit.engines import pools
 from rigfit.engines.engine import Situation
 from rigfit.engines.llamacpp.backends import backend_for
 from rigfit.engines.llamacpp.cache import Cells, cells_of, kv_bytes, state_bytes
-from rigfit.engines.llamacpp.compute import compute_buffers
+from rigfit.engines.llamacpp.compute import compute_buffers, pipeline_copies
 from rigfit.engines.llamacpp.settings import DEFAULT_CHECKPOINTS, DEFAULT_PROMPT_CACHE_BYTES, Placement, Settings
 from rigfit.engines.llamacpp.versions import is_recent
-from rigfit.engines.llamacpp.weights import Layout, Units, lay_out, units_of
+from rigfit.engines.llamacpp.weights import Layout, Units, lay_out, place_of, units_of
 from rigfit.engines.pools import Demand, Shortfall
 from rigfit.hardware import Gpu
 from rigfit.memory import MIB, RAM
@@ -39,6 +39,7 @@ class Estimate:
     settings: Settings
     demands: tuple[Demand, ...]  # the GPUs in the engine's order, then RAM
     buffers_bytes: Mapping[str, int]  # what the engine itself counts: weights, cache and compute
+    pipeline_bytes: Mapping[str, int]  # what it counts on top if it pipelines: in the demands' cautious end only
     layout: Layout
     cells: Cells
     context: int  # of one request
@@ -51,6 +52,7 @@ class _Tally:
     weights: Counter[str] = field(default_factory=Counter)
     cache: Counter[str] = field(default_factory=Counter)
     compute: Counter[str] = field(default_factory=Counter)
+    pipeline: Counter[str] = field(default_factory=Counter)
     below: Counter[str] = field(default_factory=Counter)
     above: Counter[str] = field(default_factory=Counter)
 
@@ -67,13 +69,12 @@ class MemoryModel:
 
     def estimate(self, settings: Settings, seen: Sequence[Gpu]) -> Estimate:
         """`seen` is the GPUs that the engine lists, in its order."""
-        limit = settings.slot_limit or self.shape.context_limit
-        cells = cells_of(settings, settings.context or limit * self._default_streams(settings))
+        cells = cells_of(settings, settings.context or self._default_context(settings))
         layout = lay_out(self.units(settings), settings.placement, seen, cuts_tensors=self._cuts_tensors(settings))
         tally = _Tally()
         self._add_model(tally, self.shape, settings, cells, layout, self.unit_cache_bytes(settings, cells))
         self._add_drafts(tally, settings, cells, layout, seen)
-        self._add_extras(tally, settings, layout)
+        self._add_extras(tally, settings, layout, seen)
         conversation_bytes, checkpoint_bytes = self._conversation(settings, cells)
         tally.above[RAM] += self._saved_conversations(settings, conversation_bytes, checkpoint_bytes)
         gpus = tuple(dict.fromkeys((*layout.gpus, *(place for place in tally.weights if place != RAM))))
@@ -81,9 +82,10 @@ class MemoryModel:
             settings,
             tuple(self._demand(place, tally, on_gpus=bool(gpus)) for place in (*gpus, RAM)),
             tally.weights + tally.cache + tally.compute,
+            tally.pipeline,
             layout,
             cells,
-            min(cells.per_stream, limit),
+            min(cells.per_stream, self.context_limit(settings)),
             conversation_bytes,
             checkpoint_bytes,
         )
@@ -91,6 +93,16 @@ class MemoryModel:
     def shortfalls(self, estimate: Estimate) -> tuple[Shortfall, ...]:
         """At the cautious end, which is what a plan must meet."""
         return pools.shortfalls(self.machine, estimate.demands, cautious=True)
+
+    def context_limit(self, settings: Settings) -> int:
+        """Where the server caps a request. YaRN moves it (`llama_init_from_model`), but not the default context."""
+        limit = settings.trained_context or self.shape.context_limit
+        if settings.yarn:
+            checkpoint = self.situation.checkpoint
+            stated = checkpoint.settings.get(f"{checkpoint.architecture}.rope.scaling.original_context_length")
+            original = settings.yarn.original_context or (stated if isinstance(stated, int) else 0) or limit
+            limit = max(1, round(original * settings.yarn.factor))
+        return min(limit, settings.slot_limit or limit)
 
     def units(self, settings: Settings) -> Units:
         return self._units_of(self.situation.checkpoint, _uses_mtp(settings) or not is_recent(self.situation.build))
@@ -101,7 +113,8 @@ class MemoryModel:
         copies = 1 + drafting.tokens * any(method in name for name in drafting.types for method in methods)
         sizes = _layer_caches(self.shape, cells, settings.kv_types, copies)
         in_use = _uses_mtp(settings) and self.situation.draft is None
-        return [*sizes, *(kv_bytes(layer, cells, drafting.kv_types) * in_use for layer in self.shape.mtp_layers), 0]
+        sizes += (kv_bytes(layer, cells, drafting.kv_types) * in_use for layer in self.shape.mtp_layers)
+        return sizes + [0] * (len(self.units(settings)) - len(sizes))
 
     def conversations_budget_bytes(self) -> int:
         return min(DEFAULT_PROMPT_CACHE_BYTES, self.machine.ram.total_bytes // _SHARE_OF_RAM_FOR_CONVERSATIONS)
@@ -112,10 +125,10 @@ class MemoryModel:
             self._units[key] = units_of(checkpoint, with_mtp=with_mtp)
         return self._units[key]
 
-    def _default_streams(self, settings: Settings) -> int:
+    def _default_context(self, settings: Settings) -> int:
         """With no size given, recent builds give each stream the model's whole context (common/fit.cpp)."""
         stretches = settings.fit_margins_bytes and not settings.unified and is_recent(self.situation.build)
-        return settings.slots if stretches else 1
+        return (settings.trained_context or self.shape.context_limit) * (settings.slots if stretches else 1)
 
     def _cuts_tensors(self, settings: Settings) -> bool:
         mode = settings.placement.split_mode
@@ -141,6 +154,8 @@ class MemoryModel:
             spared = buffer.logits_bytes * spares_logits
             tally.below[place] += spared + (buffer.size_bytes - spared) // 8
             tally.above[place] += buffer.unseen_bytes
+        narrow_mask = is_recent(self.situation.build) and settings.flash_attention
+        tally.pipeline.update(pipeline_copies(shape, settings, cells, layout, narrow_mask=narrow_mask))
         tally.compute[RAM] += shape.vocabulary * 4 * settings.slots
 
     def _add_drafts(self, tally: _Tally, settings: Settings, cells: Cells, layout: Layout, seen: Sequence[Gpu]) -> None:
@@ -160,13 +175,17 @@ class MemoryModel:
             tail = replace(layout, places=layout.places[-count - 1 :], largest_host_tensor_bytes=0, proportions={})
             self._add_compute(tally, replace(self.shape, layers=self.shape.mtp_layers), own, cells, tail)
 
-    def _add_extras(self, tally: _Tally, settings: Settings, layout: Layout) -> None:
+    def _add_extras(self, tally: _Tally, settings: Settings, layout: Layout, seen: Sequence[Gpu]) -> None:
         first = layout.gpus[0] if layout.gpus else RAM
-        if layout.gpus and layout.host_expert_bytes:
-            tally.compute[first] += settings.expert_cache_bytes
+        if settings.expert_cache_bytes and layout.host_expert_bytes:  # it is divided as the layers are
+            offloaded = [place for place in layout.places if place != RAM]
+            for place in offloaded:
+                tally.compute[place] += settings.expert_cache_bytes // len(offloaded)
         projector = self.situation.checkpoint.projector
         if projector is not None and settings.projector_on_gpu is not None:
             place = first if settings.projector_on_gpu else RAM
+            if device := settings.projector_device:
+                place = RAM if device == "none" else place_of(device, seen)
             least, usual, most = _PROJECTOR_COMPUTE_BYTES
             tally.weights[place] += projector.size_bytes
             tally.compute[place] += usual
@@ -174,7 +193,7 @@ class MemoryModel:
             tally.above[place] += min(most, usual + projector.size_bytes) - usual
 
     def _conversation(self, settings: Settings, cells: Cells) -> tuple[int, int]:
-        one = Cells(min(cells.per_stream, settings.slot_limit or self.shape.context_limit), 1, 1, 0)
+        one = Cells(min(cells.per_stream, self.context_limit(settings)), 1, 1, 0)
         sizes = _layer_caches(self.shape, one, settings.kv_types, 1)
         fixed = (
             size
@@ -194,7 +213,7 @@ class MemoryModel:
 
     def _demand(self, place: str, tally: _Tally, *, on_gpus: bool) -> Demand:
         least, usual, most = _RUNTIME_BYTES["cpu" if place == RAM else self.backend]
-        below, above = tally.below[place] + usual - least, tally.above[place] + most - usual
+        below, above = tally.below[place] + usual - least, tally.above[place] + tally.pipeline[place] + most - usual
         overhead = tally.compute[place] + usual
         if place == RAM and on_gpus:
             above += _GPU_LIBRARIES_BYTES

@@ -1,5 +1,6 @@
 """The best command for a declared model, and the reasons for it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -32,7 +33,7 @@ def propose(goal: Goal, situation: Situation) -> Proposal:
         situation = replace(situation, draft=None)
     leading = command.model_flags(situation.checkpoint)
     given = command.words({**leading, **speculation.flags, "--parallel": str(wish.concurrency)}, fixed, build)
-    base = read_settings(read_arguments((*given, *wish.args), env), build)
+    base = read_settings(read_arguments((*given, *wish.args), env), build, situation.draft)
     base = replace(
         base,
         flash_attention=base.flash_attention or "--flash-attn" not in fixed,
@@ -50,7 +51,7 @@ def propose(goal: Goal, situation: Situation) -> Proposal:
     }
     args = (*command.words(flags, fixed, build), *wish.args)
     arguments = read_arguments(args, env)
-    settings = read_settings(arguments, build)
+    settings = read_settings(arguments, build, situation.draft)
     estimate = search.model.estimate(settings, choice.gpus)
     assessment = summarise(search.model, estimate, settings, arguments, changes_to_wish(search, choice))
     unmet = tuple(_unmet_context(search, estimate.context))
@@ -93,10 +94,11 @@ def _unmet_context(search: Search, context: int) -> Iterator[Finding]:
         yield error("conflicting-args", message)
         return
     key = f"{search.model.situation.checkpoint.architecture}.context_length"
+    stretch = f"--rope-scaling yarn --rope-scale {math.ceil(100 * wanted / context) / 100:g} --yarn-orig-ctx {context}"
     yield error(
         "context-above-limit",
         f"`context: {wanted}` is more than the model's limit of {context:,}, at which llama.cpp caps a request. "
-        f"Set `context: max`, or stretch the model with `args: --rope-scaling yarn --override-kv {key}=int:{wanted}`.",
+        f"Set `context: max`, or stretch the model with `args: {stretch} --override-kv {key}=int:{wanted}`.",
     )
 
 
@@ -147,7 +149,7 @@ def _reasons(search: Search, choice: Choice) -> Iterator[str]:
             ", the fewest cards that do." if len(choice.gpus) > 1 and not wish.devices else "."
         )
     if search.flexible and choice.fits:
-        if estimate.context >= search.model.shape.context_limit:
+        if estimate.context >= search.model.context_limit(settings):
             yield f"The context is the model's limit, {estimate.context:,} tokens."
         elif estimate.context == AUTO_CONTEXT and wish.context == "auto":
             yield f"An automatic context stops at {AUTO_CONTEXT:,} tokens; `context: max` takes all that fits."

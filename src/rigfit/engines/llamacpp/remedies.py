@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rigfit.engines.llamacpp.cache import can_quantize
+from rigfit.engines.llamacpp.command import as_text, placement_flags
 from rigfit.engines.llamacpp.memory import Estimate, MemoryModel
 from rigfit.engines.llamacpp.packing import SHORTEST_CONTEXT, Packer, cautious_room_bytes, longest, with_context
 from rigfit.engines.llamacpp.search import Choice, Search
 from rigfit.engines.llamacpp.settings import KV_BYTES_PER_VALUE, Drafting, Settings
 from rigfit.hardware import Gpu
-from rigfit.memory import RAM, format_size
+from rigfit.memory import format_size
 from rigfit.wishes import Offload, Wish
 
 
@@ -23,7 +24,7 @@ def changes_to_command(model: MemoryModel, estimate: Estimate, seen: Sequence[Gp
 
     balanced = packer.balanced(settings)
     if balanced.settings != settings and fits(balanced.settings):
-        yield f"balance the cards with `--tensor-split {split_text(balanced.settings.placement.split)}`"
+        yield f"balance the cards with `--tensor-split {placement_flags(balanced)['--tensor-split']}`"
     yield from (advice for advice, changed in _single_changes(model, settings) if fits(changed))
     context = longest(SHORTEST_CONTEXT, estimate.context, lambda context: fits(with_context(settings, context)))
     if context is not None:
@@ -34,7 +35,7 @@ def changes_to_command(model: MemoryModel, estimate: Estimate, seen: Sequence[Gp
         if not model.shortfalls(spilled):
             moved = format_size(spilled.layout.host_dense_bytes + spilled.layout.host_expert_bytes)
             instead = " in place of its own overrides" if settings.placement.overrides else ""
-            yield f"keep {moved} of weights in RAM with `{placement_flags(spilled)}`{instead}"
+            yield f"keep {moved} of weights in RAM with `{as_text(placement_flags(spilled))}`{instead}"
     yield from _smaller_file(model, estimate)
 
 
@@ -77,21 +78,6 @@ def _other_wishes(search: Search) -> Iterator[tuple[str, Search]]:
     if can_quantize(search.model.shape.layers):
         name = "q4_0" if wish.kv_cache == "q8_0" or (wish.kv_cache == "auto" and not search.flexible) else "q8_0"
         yield f"set `kvCache: {name}`", wishing(replace(wish, kv_cache=name))
-
-
-def placement_flags(estimate: Estimate) -> str:
-    """For a placement that a Packer chose."""
-    placement, places = estimate.settings.placement, estimate.layout.places
-    flags = [f"--n-gpu-layers {len(places) - places.count(RAM)}"]
-    if placement.blocks_without_experts:
-        flags.append(f"--n-cpu-moe {placement.blocks_without_experts}")
-    if len(estimate.layout.gpus) > 1 and placement.split:
-        flags.append(f"--tensor-split {split_text(placement.split)}")
-    return " ".join(flags)
-
-
-def split_text(split: Sequence[float]) -> str:
-    return ",".join(f"{share:g}" for share in split)
 
 
 def _single_changes(model: MemoryModel, settings: Settings) -> Iterator[tuple[str, Settings]]:

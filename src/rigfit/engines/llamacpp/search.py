@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from rigfit.engines.flags import Arguments
 from rigfit.engines.llamacpp.backends import usable_gpus
-from rigfit.engines.llamacpp.cache import can_quantize, padded
+from rigfit.engines.llamacpp.cache import can_quantize, is_latent, padded
 from rigfit.engines.llamacpp.memory import Estimate, MemoryModel
 from rigfit.engines.llamacpp.packing import SHORTEST_CONTEXT, Packer, cautious_room_bytes, longest, with_context
 from rigfit.engines.llamacpp.settings import ALL_LAYERS, KV_BYTES_PER_VALUE, Drafting, Settings
@@ -73,7 +73,7 @@ class Search:
     @property
     def context(self) -> int:
         """Of one request, as asked for."""
-        limit = self.base.slot_limit or self.model.shape.context_limit
+        limit = self.model.context_limit(self.base)
         if isinstance(self.wish.context, int):
             return self.wish.context
         return (
@@ -147,6 +147,9 @@ class Search:
         else:
             raise UsageError(f"llama.cpp has no KV type {name}.", f"Use auto, {', '.join(KV_BYTES_PER_VALUE)}.")
         keys, values = self.base.kv_types
+        given = self.fixed.last("--cache-type-k", "--cache-type-v")
+        if given and is_latent(self.model.shape.layers):  # keys and values are one cache
+            names = [given.value]
         pairs = (
             (keys if "--cache-type-k" in self.fixed else name, values if "--cache-type-v" in self.fixed else name)
             for name in names
@@ -169,13 +172,12 @@ class Search:
 
         cards = sorted((gpu for gpu in usable if not gpu.integrated), key=lambda gpu: -free_bytes([gpu]))
         cards = [gpu for gpu in cards if free_bytes([gpu]) >= _USEFUL_CARD_BYTES]
-        singles = sorted(
-            usable, key=lambda gpu: (gpu.integrated, -(gpu.bandwidth_bytes_per_s or 0), -free_bytes([gpu]))
-        )
+        # An integrated GPU that lies inside RAM has no more to offer than a card with that RAM beside it.
+        singles = [gpu for gpu in usable if not (gpu.shared and cards)]
+        singles.sort(key=lambda gpu: (gpu.integrated, -(gpu.bandwidth_bytes_per_s or 0), -free_bytes([gpu])))
         sets: list[tuple[Gpu, ...]] = [(gpu,) for gpu in singles]
         sets += [tuple(gpu for gpu in usable if gpu in cards[:count]) for count in range(2, len(cards) + 1)]
-        # An integrated GPU that lies inside RAM has no more to offer than a card with that RAM beside it.
-        return [*sets, max(sets, key=lambda gpus: (not gpus[0].shared or not cards, free_bytes(gpus)))]
+        return [*sets, max(sets, key=free_bytes)]
 
     def _names_a_gpu(self) -> bool:
         overrides = self.base.placement.overrides

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from rigfit.checkpoints import Checkpoint
 from rigfit.engines.engine import Build
 from rigfit.engines.flags import Arguments
 from rigfit.engines.llamacpp.versions import accepts, is_recent, speculation_types
@@ -18,6 +19,7 @@ KV_BYTES_PER_VALUE = {
     "f32": 4.0,
     "f16": 2.0,
     "bf16": 2.0,
+    "f8_e4m3": 1.0,
     "q8_0": 34 / 32,
     "q5_1": 24 / 32,
     "q5_0": 22 / 32,
@@ -27,6 +29,7 @@ KV_BYTES_PER_VALUE = {
 }
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 _DENSE_FEED_FORWARD = r"\.ffn_(up|down|gate)\."
+_TYPES_TOLD_FROM_THE_FILE = {"dflash": "draft-dflash", "dspark": "draft-dflash", "mtp": "draft-mtp"}
 _OFF = ("off", "0", "false", "disabled")
 
 
@@ -62,6 +65,13 @@ class Drafting:
     tokens: int = 0
     placement: Placement = Placement()
     kv_types: tuple[str, str] = ("f16", "f16")
+    fetches_draft: bool = False  # the engine looks for one beside the model, in its repository
+
+
+@dataclass(frozen=True, slots=True)
+class Yarn:
+    factor: float
+    original_context: int | None = None  # None: the file's
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +79,9 @@ class Settings:
     context: int | None = None  # over all slots; 0 is the model's own, and None leaves it to --fit
     slots: int = 4
     unified: bool = True
-    slot_limit: int | None = None  # in place of the model's own limit
+    trained_context: int | None = None  # in place of the file's
+    yarn: Yarn | None = None  # only where it moves the limit
+    slot_limit: int | None = None
     ubatch: int = 512
     kv_types: tuple[str, str] = ("f16", "f16")
     flash_attention: bool = True
@@ -77,6 +89,7 @@ class Settings:
     kv_on_gpu: bool = True
     gpu_reads_prompts: bool = True  # large batches copy host weights to the first GPU
     projector_on_gpu: bool | None = True  # None: it is not loaded
+    projector_device: str | None = None
     embeddings: bool = False
     placement: Placement = Placement()
     drafting: Drafting = Drafting()
@@ -87,11 +100,11 @@ class Settings:
     fit_context: int = 4096
 
 
-def read_settings(arguments: Arguments, build: Build) -> Settings:
+def read_settings(arguments: Arguments, build: Build, draft: Checkpoint | None = None) -> Settings:
     """Raises RigfitError for a value that the engine would refuse too."""
     slots = _whole(arguments, "--parallel", -1)
     batch = max(1, _whole(arguments, "--batch-size", 2048))
-    per_slot = _optional(arguments, "--kv-unified-per-slot") or None
+    per_slot = max(0, _whole(arguments, "--kv-unified-per-slot", 0)) or None
     context = _optional(arguments, "--ctx-size")
     if context is None and per_slot:
         context = per_slot * (slots if slots > 0 else 4)
@@ -102,7 +115,9 @@ def read_settings(arguments: Arguments, build: Build) -> Settings:
         context=max(0, context) if context is not None else None if fits else 4096,
         slots=slots if slots > 0 else 4 if accepts(build, "--kv-unified") else 1,
         unified=slots <= 0 or _switch(arguments, "--kv-unified", default=False),
-        slot_limit=per_slot or _overridden_limit(arguments),
+        trained_context=_overridden_limit(arguments),
+        yarn=_yarn(arguments) if is_recent(build) else None,
+        slot_limit=per_slot,
         ubatch=min(batch, max(0, _whole(arguments, "--ubatch-size", 512)) or batch),
         kv_types=(_kv_type(arguments, "--cache-type-k"), _kv_type(arguments, "--cache-type-v")),
         flash_attention=not flash_is_a_switch(build) if flash is None else flash.lower() not in _OFF,
@@ -110,9 +125,10 @@ def read_settings(arguments: Arguments, build: Build) -> Settings:
         kv_on_gpu=_switch(arguments, "--kv-offload"),
         gpu_reads_prompts=_switch(arguments, "--op-offload"),
         projector_on_gpu=_switch(arguments, "--mmproj-offload") if _loads_projector(arguments) else None,
+        projector_device=arguments.value("--mmproj-device"),
         embeddings="--embeddings" in arguments or "--reranking" in arguments,
         placement=_placement(arguments),
-        drafting=_drafting(arguments, build),
+        drafting=_drafting(arguments, build, draft),
         expert_cache_bytes=max(0, _whole(arguments, "--moe-cache-mib", 0)) * MIB,
         prompt_cache_bytes=None if prompt_cache is None else prompt_cache * MIB,
         checkpoints=_optional(arguments, "--ctx-checkpoints"),
@@ -124,6 +140,15 @@ def read_settings(arguments: Arguments, build: Build) -> Settings:
 def flash_is_a_switch(build: Build) -> bool:
     """In older builds and some forks `-fa` takes no value, and is off unless given."""
     return build.flags is not None and "--flash-attn" not in build.choices
+
+
+def is_quantized(kv_type: str) -> bool:
+    """Stored in blocks of 32 values."""
+    return "q" in kv_type
+
+
+def fetches_draft(arguments: Arguments, build: Build) -> bool:
+    return is_recent(build) and "--hf-repo" in arguments
 
 
 def environment(settings: tuple[str, ...]) -> Mapping[str, str]:
@@ -145,11 +170,13 @@ def _placement(arguments: Arguments) -> Placement:
     )
 
 
-def _drafting(arguments: Arguments, build: Build) -> Drafting:
+def _drafting(arguments: Arguments, build: Build, draft: Checkpoint | None) -> Drafting:
     types = [name for found in arguments.all("--spec-type") for name in found.value.split(",") if name != "none"]
     has_draft = "--model-draft" in arguments or "--hf-repo-draft" in arguments
     if has_draft and not is_recent(build) and all(name.startswith("ngram") for name in types):
         types.append("draft-simple")
+    elif has_draft and not types and draft and draft.draft and draft.draft.method in _TYPES_TOLD_FROM_THE_FILE:
+        types.append(_TYPES_TOLD_FROM_THE_FILE[draft.draft.method])
     default_tokens = 3 if is_recent(build) or "draft-dflash" in speculation_types(build) else 16
     return Drafting(
         tuple(types),
@@ -160,6 +187,7 @@ def _drafting(arguments: Arguments, build: Build) -> Drafting:
             overrides=_overrides(arguments, "-draft"),
         ),
         (_kv_type(arguments, "--cache-type-k-draft"), _kv_type(arguments, "--cache-type-v-draft")),
+        fetches_draft(arguments, build),
     )
 
 
@@ -213,6 +241,17 @@ def _overridden_limit(arguments: Arguments) -> int | None:
     rules = ",".join(found.value for found in arguments.all("--override-kv"))
     match = re.search(r"\.context_length=int:([1-9][0-9]{0,9})", rules)
     return int(match[1]) if match else None
+
+
+def _yarn(arguments: Arguments) -> Yarn | None:
+    found = arguments.last("--rope-scale", "--rope-freq-scale")
+    if found is None or arguments.value("--rope-scaling") != "yarn":
+        return None
+    scale = float(found.value) if re.fullmatch(r"[0-9]{0,6}\.?[0-9]{1,12}", found.value) else 0
+    if not 1e-3 < scale < 1e3 or scale == 1:
+        return None
+    original = max(0, _whole(arguments, "--yarn-orig-ctx", 0))
+    return Yarn(scale if found.name == "--rope-scale" else 1 / scale, original or None)
 
 
 def _switch(arguments: Arguments, flag: str, default: bool = True) -> bool:

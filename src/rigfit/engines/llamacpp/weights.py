@@ -72,7 +72,9 @@ class Layout:
 
 def units_of(checkpoint: Checkpoint, *, with_mtp: bool) -> Units:
     shape = checkpoint.shape
-    blocks = len(shape.layers) + len(shape.mtp_layers)
+    # An MTP block counts even where the conversion has dropped its tensors.
+    declared = checkpoint.settings.get(f"{checkpoint.architecture}.block_count")
+    blocks = declared if isinstance(declared, int) else len(shape.layers) + len(shape.mtp_layers)
     units: list[list[Tensor]] = [[] for _ in range(blocks + 1)]
     inputs = []
     for tensor in checkpoint.tensors or _even_tensors(checkpoint):
@@ -98,7 +100,8 @@ def chosen_gpus(placement: Placement, seen: Sequence[Gpu]) -> tuple[Gpu, ...]:
     if placement.split_mode != "none" or not gpus:
         return gpus
     if placement.main_gpu >= len(gpus):
-        raise RigfitError(f"--main-gpu {placement.main_gpu} does not exist: the engine sees {len(gpus)} GPUs.")
+        cause = f"--main-gpu {placement.main_gpu} does not exist: the engine sees {len(gpus)} GPUs."
+        raise RigfitError(cause, "It counts from 0, among the GPUs that the command is shown.")
     return (gpus[placement.main_gpu],) if placement.main_gpu >= 0 else ()
 
 
@@ -110,11 +113,11 @@ def lay_out(units: Units, placement: Placement, seen: Sequence[Gpu], *, cuts_ten
     proportions = proportions if cuts_tensors and len(gpus) > 1 else {}
     sizes: Counter[str] = Counter()
     for target, share in _sort_out(units.inputs, _general(placement.overrides)).items():
-        sizes[_place_of(target, seen) if target else RAM] += share.size_bytes
+        sizes[place_of(target, seen) if target else RAM] += share.size_bytes
     on_host = []
     for unit, home in enumerate(places):
         for target, share in units.shares(unit, placement.overrides).items():
-            place = _place_of(target, seen) if target else home
+            place = place_of(target, seen) if target else home
             if place == RAM:
                 on_host.append((unit, share))
             for pool, part in proportions.items() if proportions and place != RAM and not target else ((place, 1),):
@@ -122,7 +125,7 @@ def lay_out(units: Units, placement: Placement, seen: Sequence[Gpu], *, cuts_ten
     head = len(units) - 1
     head_shares = units.shares(head, placement.overrides)
     head_target = max(head_shares, key=lambda target: head_shares[target].largest_bytes, default=None)
-    head_place = _place_of(head_target, seen) if head_target else places[head]
+    head_place = place_of(head_target, seen) if head_target else places[head]
     if head_place == RAM:
         sizes[RAM] -= units.tied_bytes
     return Layout(
@@ -177,7 +180,7 @@ def _sort_out(tensors: Sequence[Tensor], rules: Sequence[tuple[str, str]]) -> di
     }
 
 
-def _place_of(target: str, seen: Sequence[Gpu]) -> str:
+def place_of(target: str, seen: Sequence[Gpu]) -> str:
     return RAM if target.startswith("CPU") or target.endswith("_Host") else _named(target, seen).pool
 
 

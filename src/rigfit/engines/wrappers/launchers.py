@@ -49,7 +49,7 @@ PREFIXES = {
     "stdbuf": _Prefix("-i -o -e"),
     "sudo": _Prefix("-u --user -g --group"),
     "systemd-inhibit": _Prefix("--what --who --why --mode"),
-    "systemd-run": _Prefix("-p --property -u --unit --slice"),
+    "systemd-run": _Prefix("-p --property -u --unit --slice --description --uid --gid --nice"),
     "taskset": _Prefix(operands=1),
     "time": _Prefix("-f --format -o --output"),
     "timeout": _Prefix("-k --kill-after -s --signal", operands=1),

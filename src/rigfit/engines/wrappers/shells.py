@@ -48,16 +48,18 @@ def _statements(script: str) -> list[list[str]]:
     )
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
     statements: list[list[str]] = [[]]
-    skipping = False
+    piped = False
     try:
         for word in lexer:
             if not word or word.strip(";&|<>\n"):
-                statements[-1] += [] if skipping else [word]
-            elif word in ("|", "|&") or "<" in word or ">" in word:
-                skipping = True
+                statements[-1] += [] if piped else [word]
+            elif "<" in word or ">" in word:
+                next(lexer, None)
+            elif word.rstrip("\n") in ("|", "|&"):
+                piped = True
             else:
                 statements.append([])
-                skipping = False
+                piped = False
     except ValueError:  # an unclosed quote
         return []
     return [words for words in statements if words and not words[0].startswith("#")]
