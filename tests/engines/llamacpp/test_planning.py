@@ -12,7 +12,7 @@ from rigfit.engines.engine import Experience, Invocation
 from rigfit.engines.llamacpp import ENGINE
 from rigfit.errors import RigfitError, UsageError
 from rigfit.memory import GIB, MIB, PORT
-from rigfit.wishes import Offload
+from rigfit.wishes import Offload, Speculation
 from tests.support.checkpoints import dflash_gguf, qwen35moe_gguf
 from tests.support.commands import value_of
 
@@ -105,6 +105,16 @@ def test_a_latent_cache_has_one_type(case):
     deepseek = case("deepseek-v3", "RTX 3090 + 512GiB RAM")
     assert "engine-refuses" in codes(deepseek.assess("-c 8192 -cmoe -ctk q8_0"))
     assert value_of(deepseek.propose(args=("-ctk", "q8_0")).argv, "--cache-type-v") == "q8_0"
+
+
+def test_one_checkpoint_is_kept_where_ram_is_scarce(case):
+    argv = case("gemma3-27b", "RTX 3090 + 6GiB RAM").propose(context=8192).argv
+    assert value_of(argv, "--ctx-checkpoints") == "1"
+
+
+def test_ngrams_in_the_args_go_with_the_declared_speculation(case):
+    proposal = case("qwen3.5-35b-a3b").propose(speculation=Speculation("mtp"), args=("--spec-type", "ngram-mod"))
+    assert {"draft-mtp", "ngram-mod"} <= set(proposal.argv)
 
 
 def test_more_slots_than_the_engine_has_are_an_error(case):

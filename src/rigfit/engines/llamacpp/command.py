@@ -38,9 +38,16 @@ def words(flags: Mapping[str, str], fixed: Arguments, build: Build) -> tuple[str
     return tuple(
         word
         for flag, value in flags.items()
-        if fixed.last(flag, *_RIVALS.get(flag, ())) is None and accepts(build, flag)
+        if not _is_settled(flag, value, fixed) and accepts(build, flag)
         for word in ((flag, value) if value else (flag,))
     )
+
+
+def _is_settled(flag: str, value: str, fixed: Arguments) -> bool:
+    given = fixed.last(flag, *_RIVALS.get(flag, ()))
+    if given and flag == "--spec-type" and value.startswith("draft"):  # types add up, and n-grams go with any draft
+        return not all(name.startswith("ngram") for name in given.value.split(","))
+    return given is not None
 
 
 def model_flags(checkpoint: Checkpoint) -> dict[str, str]:

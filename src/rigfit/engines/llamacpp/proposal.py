@@ -74,7 +74,7 @@ def _with_saved_conversations(search: Search, choice: Choice) -> Choice:
     if estimate.checkpoint_bytes and "--ctx-checkpoints" not in search.fixed:
         each_bytes = estimate.checkpoint_bytes * settings.slots
         # Without one, such a model reads the whole conversation again at every turn.
-        count = min(_CHECKPOINTS, max(budget_bytes // each_bytes, each_bytes <= spare_bytes // 2))
+        count = min(_CHECKPOINTS, max(budget_bytes // each_bytes, int(each_bytes <= spare_bytes // 2)))
         settings = replace(settings, checkpoints=count)
     if "--cache-ram" not in search.fixed and search.wish.offload.cache_bytes is None:
         size_bytes = min(budget_bytes, 2 * estimate.conversation_bytes) // MIB * MIB
