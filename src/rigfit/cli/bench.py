@@ -13,9 +13,10 @@ from rigfit.config import load_config
 from rigfit.errors import UsageError
 from rigfit.inventory import Inventory
 from rigfit.memory import parse_count
+from rigfit.runtime.interruptions import run_interruptibly
 from rigfit.store import default_store
 from rigfit.tuning import bench
-from rigfit.tuning.launching import prepared, run_to_the_end
+from rigfit.tuning.launching import prepared
 from rigfit.tuning.loan import Loan, devices_for
 from rigfit.tuning.meter import metering
 from rigfit.tuning.subjects import Subject, at_address, behind_gateway, launched_alone
@@ -85,7 +86,7 @@ def command(
                 cells = bench.cells(lengths, counts, workload, found.context)
                 return found.benched, *await bench.measure(meter, workload, cells, on_round)
 
-        benched, rows, notes = run_to_the_end(measure())
+        benched, rows, notes = run_interruptibly(measure())
     with default_store() as store:
         document = bench.record(store.results, benched, workload, rows)
     for note in (*notes, *store.problems):

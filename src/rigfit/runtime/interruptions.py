@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGHUP for a command that takes turns between an event loop and the keyboard.
+"""Ctrl-C, SIGTERM and SIGHUP for a command that runs an engine for a while.
 
 An exception from a signal handler lands anywhere. Inside the loop's own code it can leave the loop unable to run the
 clean-up, and an engine behind. So here a signal only cancels the work, and is raised once the loop is at rest.
@@ -27,10 +27,12 @@ class InterruptibleLoop:
         self._previous = {number: signal.signal(number, self._receive) for number in heeded}
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         self._runner.close()
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        if failure is None:
+            self._raise_received()
 
     def run(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         loop = self._runner.get_loop()
@@ -68,3 +70,9 @@ class InterruptibleLoop:
             self._reaction = None
             self._received.discard(signal.SIGINT)  # the caller may go on after that one, and after no other
             raise SystemExit(1) if self._received else KeyboardInterrupt
+
+
+def run_interruptibly(work: Coroutine[Any, Any, _Result]) -> _Result:
+    """For work that cleans up after itself when it is cancelled."""
+    with InterruptibleLoop() as loop:
+        return loop.run(work)

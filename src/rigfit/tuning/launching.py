@@ -6,11 +6,9 @@ It is an Instance with no Supervisor around it: that would plan and learn in a c
 import asyncio
 import os
 import re
-import signal
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
 
 from rigfit.config import Config, Entry
 from rigfit.errors import RigfitError
@@ -27,7 +25,6 @@ from rigfit.runtime.process import reap_leftovers
 from rigfit.store.ledger import living_pids
 from rigfit.tuning.meter import Server
 
-_Value = TypeVar("_Value")
 _ENGINE_KEY = re.compile(r"""(?:--api[-_]key[ =]|(?:LLAMA|VLLM)_API_KEY=)['"]?([^\s,'"]+)""")
 _ENGINE_KEY_FILE = re.compile(r"""--api[-_]key[-_]file[ =]['"]?([^\s'"]+)""")
 _ABORT_GRACE_SECONDS = 2
@@ -105,19 +102,3 @@ def _own_key(instance: Instance) -> str | None:
             lines = map(str.strip, Path(file[1]).read_text().splitlines())
             return next((line for line in lines if line and not line.startswith("#")), None)
     return None
-
-
-def run_to_the_end(work: Coroutine[Any, Any, _Value]) -> _Value:
-    """Ctrl-C, SIGTERM and SIGHUP cancel `work` once, so that its clean-up is never cut short."""
-
-    async def guarded() -> _Value:
-        task, loop = asyncio.ensure_future(work), asyncio.get_running_loop()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
-        return await task
-
-    try:
-        return asyncio.run(guarded())
-    except asyncio.CancelledError:
-        raise KeyboardInterrupt from None

@@ -16,11 +16,12 @@ from rigfit.files import read_written_text, rewrite_written_text
 from rigfit.inventory import Inventory
 from rigfit.planning.experience import digest
 from rigfit.progress import Report
+from rigfit.runtime.interruptions import run_interruptibly
 from rigfit.store import default_store
 from rigfit.store.results import FORMAT
 from rigfit.tuning.editing import Edited, Editor
 from rigfit.tuning.journal import Journal
-from rigfit.tuning.launching import prepared, run_to_the_end
+from rigfit.tuning.launching import prepared
 from rigfit.tuning.loan import Loan
 from rigfit.tuning.search import Ask, Changes, Measurement, Search, Verdict
 from rigfit.tuning.trials import Candidates, Trials, cell_for
@@ -84,7 +85,7 @@ class Tuning:
                     left = min(fmean(took) * ask.launches_left, max(0, budget_seconds - sum(took))) if took else None
                     watcher.before(ask, left)
                     trials.borrow(loan, ask.changes)
-                    measurement = run_to_the_end(trials.measure(ask.changes))
+                    measurement = run_interruptibly(trials.measure(ask.changes))
                     journal.add(ask.changes, measurement)
                     watcher.after(ask.changes, measurement)
                 took.append(measurement.seconds)
