@@ -22,7 +22,7 @@ from rigfit.listening import Listen
 from rigfit.runtime import LogBook
 from tests.support import standin
 from tests.support.commands import rigfit
-from tests.support.gateway import chat_body, eventually, gateway_process, standins
+from tests.support.gateway import PATIENCE_SECONDS, chat_body, eventually, gateway_process, standins
 
 FLEET = parse_config('hosts: {tower: {url: "http://tower.example:7770"}, near: {url: "http://127.0.0.2:7771"}}')
 
@@ -110,6 +110,37 @@ async def test_reloads_take_turns_and_the_last_file_wins(tmp_path):
     await eventually(lambda: len(applied) > 1)
     running.cancel()
     assert applied == [1, 4]
+
+
+async def test_a_reload_that_goes_wrong_unexpectedly_does_not_end_reloading(tmp_path):
+    file, logs, applied = tmp_path / "config.yaml", LogBook(FLEET, echo=False), []
+
+    async def apply(config):
+        applied.append(config)
+        if len(applied) == 1:
+            raise OSError(24, "Too many open files")
+
+    file.write_text("{}")
+    reloader = Reloader(ConfigSource(file), apply, logs)
+    running = asyncio.create_task(reloader.run())
+    for said in (b"Too many open files", b"The config was reloaded."):
+        reloader.request()
+        await eventually(lambda said=said: running.done() or said in logs.proxy.history())
+    assert running.cancel()
+
+
+async def test_a_stop_lets_an_upload_finish(fronting):
+    rig, backend = await fronting()
+    reader, writer = await asyncio.open_connection("127.0.0.1", rig.port)
+    writer.write(b"POST /v1/embeddings HTTP/1.1\r\nHost: x\r\nContent-Length: 13\r\nExpect: 100-continue\r\n\r\n")
+    await reader.readuntil(b"100 Continue\r\n\r\n")
+    stopping = asyncio.create_task(rig.server.drain(PATIENCE_SECONDS))
+    for byte in b'{"model":"m"}':
+        await asyncio.sleep(0)
+        writer.write(bytes([byte]))
+    assert (await reader.read()).startswith(b"HTTP/1.1 200") and backend.requests[0].body == b'{"model":"m"}'
+    writer.close()
+    await stopping
 
 
 def test_sighup_keeps_streams_and_a_bad_config_and_sigterm_drains(tmp_path):

@@ -61,6 +61,8 @@ class Reloader:
                 await self._apply(await asyncio.to_thread(self._source.load))
             except RigfitError as error:
                 self._logs.error(f"The config was not reloaded, and the old one stays: {error}")
+            except Exception as bug:  # or every later reload would be ignored in silence
+                self._logs.error(f"rigfit did not expect this in a reload, which may be half done: {bug!r}")
             else:
                 self._logs.info("The config was reloaded.")
 

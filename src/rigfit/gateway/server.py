@@ -24,6 +24,7 @@ MAX_HEADERS = 128
 MAX_LINE_BYTES = 32 * 1024
 
 _STRAGGLER_SECONDS = 0.3  # for the requests on connections that were accepted a moment before an update
+_UPLOAD_POLL_SECONDS = 0.02
 _TABLE = RouteTable(ROUTES)
 _QUIET = logging.Logger("rigfit.gateway")
 """aiohttp logs a traceback for each malformed request, which it has already answered with 400."""
@@ -72,6 +73,8 @@ class Server:
                 await asyncio.sleep(_STRAGGLER_SECONDS)
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
+                    while any(map(_is_receiving, self._http.connections)):  # after pre_shutdown, aiohttp reads no more
+                        await asyncio.sleep(_UPLOAD_POLL_SECONDS)
                     await self._gateway.end_streams()
                     self._http.pre_shutdown()
                     await self._http.shutdown(None)
@@ -130,3 +133,8 @@ class Server:
         self._gateway.logs.error(f"rigfit did not expect this: {cause}. `logLevel: debug` shows the traceback.")
         self._gateway.logs.debug("".join(traceback.format_exception(bug)))
         return Failure(500, self._gateway.logs.masked(f"rigfit did not expect this: {cause}"))
+
+
+def _is_receiving(connection: web.RequestHandler) -> bool:
+    request = connection._current_request
+    return request is not None and not request.content.is_eof()
