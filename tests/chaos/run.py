@@ -69,13 +69,18 @@ async def _phase(served, http, faults, kinds, numbers, seed, report):
             clients.create_task(client(model))
 
 
-async def _at_rest(served):
+async def _at_rest(served, earlier):
     gateway = psutil.Process(served.process.pid)
     await eventually(lambda: not served.call("GET", "/api/inflight")[1]["requests"])
     served.call("POST", "/api/models/unload")
     await eventually(lambda: not gateway.children(recursive=True))
-    await asyncio.sleep(1)
+    with suppress(TimeoutError):  # a leak is reported later, with the figures
+        await eventually(lambda: gateway.num_fds() <= earlier[0].descriptors if earlier else _has_no_clients(gateway))
     return Holdings(gateway.num_fds(), gateway.memory_info().rss >> 20)
+
+
+def _has_no_clients(gateway):
+    return all(connection.status == psutil.CONN_LISTEN for connection in gateway.net_connections("tcp"))
 
 
 async def _drive(served, folder, requests, seed, report):
@@ -93,7 +98,7 @@ async def _drive(served, folder, requests, seed, report):
             await _phase(served, http, Faults(served, http, folder, chance), faulty, numbers, seed, counted)
             for model in MODELS:
                 await eventually(lambda model=model, http=http: _answers(http, model), 60)
-        report.at_rest.append(await _at_rest(served))
+        report.at_rest.append(await _at_rest(served, report.at_rest))
 
 
 async def _answers(http, model):

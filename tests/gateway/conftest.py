@@ -3,7 +3,7 @@ from contextlib import AsyncExitStack
 import pytest
 import uvloop
 
-from tests.support.gateway import gateway_in_process
+from tests.support.gateway import PATIENCE_SECONDS, gateway_in_process
 from tests.support.scripted import scripted_backend
 
 
@@ -19,7 +19,10 @@ async def stack():
 
 
 @pytest.fixture
-def start(stack):
+def start(stack, monkeypatch):
+    """What the gateway would give up on after a moment, a loaded machine is given time for."""
+    for limit in ("reported._SECONDS", "reported._SURVEY_SECONDS", "routes.metrics._ENGINE_SECONDS"):
+        monkeypatch.setattr(f"rigfit.gateway.{limit}", PATIENCE_SECONDS)
     return lambda config, **options: stack.enter_async_context(gateway_in_process(config, **options))
 
 

@@ -1,10 +1,12 @@
 """The official clients, through a real `rigfit serve`, against real llama-server and two real models."""
 
+import asyncio
+
 import anthropic
 import openai
 import pytest
 
-from tests.support.gateway import gateway_process
+from tests.support.gateway import eventually, gateway_process
 from tests.support.real_engine import llama_server
 from tests.support.real_models import larger_gguf, small_gguf
 
@@ -34,6 +36,7 @@ def get(served, path):
 
 def test_openais_client_swaps_between_two_models(served):
     with openai.OpenAI(base_url=f"{served.url}/v1", api_key=KEY, max_retries=0) as client:
+        asyncio.run(eventually(lambda: all("context_length" in model for model in get(served, "/v1/models")["data"])))
         assert [(model.id, model.context_length) for model in client.models.list()] == [
             ("larger", 512),
             ("small", 1024),

@@ -50,12 +50,13 @@ async def test_keep_alive_can_be_switched_off(fronting):
 
 
 @pytest.mark.parametrize("delay", [0, 0.001])
-async def test_a_backend_that_hangs_up_unannounced_fails_no_request(fronting, delay):
+async def test_a_backend_that_hangs_up_unannounced_fails_no_request(fronting, monkeypatch, delay):
     async def script(request, reader, writer):
         writer.write(plain_reply())
         await asyncio.sleep(delay)
         writer.close()
 
+    monkeypatch.setattr(backend_module, "_PROBATION_SECONDS", 600)
     rig, backend = await fronting(script)
     assert [(await rig.chat("m"))[0] for _ in range(20)] == [200] * 20
     assert len(backend.requests) == 20
@@ -331,8 +332,9 @@ async def test_a_client_that_leaves_closes_the_engines_connection(fronting, begu
     assert (await rig.get("/api/metrics/activity"))["data"][0]["resp_status_code"] == 499
 
 
-async def test_idle_connections_make_way_on_a_backend_with_few_threads(start):
+async def test_idle_connections_make_way_on_a_backend_with_few_threads(start, monkeypatch):
     """llama-server gives each connection a thread for as long as it stays open."""
+    monkeypatch.setattr(backend_module, "_PLAIN_IDLE_SECONDS", 600)
     threads = asyncio.Semaphore(2)
 
     async def converse(reader, writer):
@@ -344,7 +346,7 @@ async def test_idle_connections_make_way_on_a_backend_with_few_threads(start):
 
     server = await asyncio.start_server(converse, "127.0.0.1", 0)
     url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-    rig = await start({"peers": {"p": {"proxy": url, "models": ["m"], "timeouts": {"responseHeader": 2}}}})
+    rig = await start({"peers": {"p": {"proxy": url, "models": ["m"]}}})
     assert await asyncio.gather(*(rig.chat("m") for _ in range(4))) == [(200, {})] * 4
     server.close()
 

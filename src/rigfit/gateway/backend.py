@@ -96,7 +96,7 @@ class Backend:
     async def _see_that_it_stays_open(self, connection: Connection) -> None:
         """Some servers hang up after a reply, or only after a streamed one, without saying so. This finds out, once."""
         try:
-            await asyncio.sleep(connection.idle_since + _PROBATION_SECONDS - monotonic())
+            await connection.wait_for_close(connection.idle_since + _PROBATION_SECONDS - monotonic())
         except asyncio.CancelledError:
             connection.close()
             raise

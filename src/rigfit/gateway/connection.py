@@ -94,6 +94,11 @@ class Connection(asyncio.Protocol):
         self.reusable = False
         self._transport.abort()
 
+    async def wait_for_close(self, at_most_seconds: float) -> None:
+        """Between exchanges."""
+        self._wakeup = self._loop.create_future()
+        await asyncio.wait([self._wakeup], timeout=at_most_seconds)
+
     async def _wait_for_room(self, receiver: Receiver) -> None:
         try:
             async with asyncio.timeout(STALL_SECONDS):
@@ -160,6 +165,7 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.reusable = False
         self._on_close(self)
+        self._wake()
         if isinstance(exc, BrokenPipeError) and not self._head_bytes:
             self._end(NotDelivered("it closed the connection while the request was being sent"))
         else:
