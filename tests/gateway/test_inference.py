@@ -8,6 +8,7 @@ import pytest
 from aiohttp.test_utils import make_mocked_request
 
 from rigfit.gateway.failures import Failure
+from rigfit.runtime import Refusal
 from tests.support import standin
 from tests.support.gateway import chat_body, eventually, standins
 from tests.support.scripted import STREAM_END, STREAM_HEAD, chunk, plain_reply
@@ -64,7 +65,7 @@ async def test_an_unknown_model_gets_the_nearest_names_in_openais_shape(start):
     assert (await rig.call("GET", CHAT))[0] == 405 and (await rig.call("GET", "/nothing"))[0] == 404
 
 
-async def test_a_request_passes_unchanged_even_with_curls_content_type(fronting):
+async def test_a_request_passes_unchanged_but_for_curls_content_type(fronting):
     rig, backend = await fronting(model={"aliases": ["alias"]})
     body = b'{ "temperature": 0.70,\n"model": "alias" }'
     headers = {"Content-Type": "application/x-www-form-urlencoded", "X-Forwarded-For": "10.0.0.1", "X-Mine": "1"}
@@ -72,6 +73,13 @@ async def test_a_request_passes_unchanged_even_with_curls_content_type(fronting)
     (seen,) = backend.requests
     assert (seen.target, seen.body) == (f"{CHAT}?a=%20b", body)
     assert (seen.headers["x-mine"], seen.headers["x-forwarded-for"]) == ("1", "10.0.0.1, 127.0.0.1")
+    assert seen.headers["content-type"] == "application/json" and b"urlencoded" not in seen.head
+
+
+async def test_voices_that_the_config_lists_load_nothing(start):
+    rig = await start({"models": standins("m", aliases=["a"], capabilities={"voices": ["alloy"]})})
+    assert await rig.get("/v1/audio/voices?model=a") == {"voices": ["alloy"], "model": "m"}
+    assert rig.state("m") == "stopped"
 
 
 async def test_prefixes_are_dropped_and_the_backends_name_is_used_everywhere(fronting):
@@ -117,6 +125,26 @@ async def test_loading_comments_leave_the_reasoning_clean(start):
     _, stream = await rig.chat("m", stream=True)
     assert stream.startswith(": llama-swap loading model: m\n\n") and "reasoning_content" not in stream
     assert len(events_in(stream)) == 4
+
+
+async def test_loading_comments_stay_out_of_streamed_audio(start):
+    rig = await start(slow_model(sendLoadingState="comments"))
+    _, reply = await rig.call("POST", "/v1/audio/speech", json={"model": "m", "stream": True})
+    assert reply["engine"] == "m"
+
+
+async def test_an_error_event_shows_no_secret(start, monkeypatch):
+    async def refuse(model, no_evict):
+        await begun.wait()
+        raise Refusal(500, "internal_error", "no file hf_from_the_environment")
+
+    monkeypatch.setenv("HF_TOKEN", "hf_from_the_environment")
+    rig, begun = await start(slow_model(sendLoadingState=True, env=["HF_TOKEN=${env.HF_TOKEN}"])), asyncio.Event()
+    monkeypatch.setattr(rig.gateway.supervisor, "acquire", refuse)
+    async with rig.http.post(CHAT, json=chat_body("m", stream=True)) as response:
+        begun.set()
+        message = events_in(await response.text())[-1]["error"]["message"]
+    assert message.startswith("no file") and "hf_from" not in message
 
 
 async def test_a_load_that_fails_after_loading_text_is_an_error_event(start):

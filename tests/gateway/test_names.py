@@ -80,6 +80,8 @@ async def test_warm_takes_what_is_loaded_and_pin_the_first(start):
     selectors = {strategy: {"strategy": strategy, "targets": ["a", "b"]} for strategy in ("warm", "pin")}
     rig = await start({"models": standins("a", "b"), "selectors": selectors})
     assert [(await rig.chat(name))[1]["model"] for name in ("b", "warm", "pin", "warm")] == ["b", "b", "a", "a"]
+    await rig.chat("b")
+    assert [(await listed(rig))[name]["status"]["value"] for name in ("warm", "pin")] == ["loaded", "unloaded"]
 
 
 async def test_spillover_fills_a_target_before_the_next(start, scripted, stack):
@@ -128,8 +130,8 @@ async def test_a_peer_gets_the_bare_name_its_own_host_and_no_browser_headers(sta
 
 @pytest.mark.parametrize("failure", [plain_reply(status=500), plain_reply(b"<html>")])
 async def test_discovery_follows_its_rules_and_keeps_the_last_good_list(start, scripted, failure):
-    second_hand = {"id": "qwen-far", "meta": {"llamaswap": {"type": "peer"}}}
-    offer = [{"id": "qwen-1", "context_length": 99}, {"id": "qwen-old"}, {"id": "other"}, second_hand]
+    second_hand = [{"id": f"qwen-{kind}", "meta": {"llamaswap": {"type": kind}}} for kind in ("peer", "alias")]
+    offer = [{"id": "qwen-1", "context_length": 99}, {"id": "qwen-old"}, {"id": "other"}, *second_hand]
     replies = [plain_reply(json.dumps({"data": offer}).encode()), failure]
 
     async def script(request, reader, writer):
@@ -143,8 +145,24 @@ async def test_discovery_follows_its_rules_and_keeps_the_last_good_list(start, s
     assert (await rig.call("POST", "/api/peers/p/refresh"))[0] == 502
     entries = await listed(rig)
     assert (list(entries), entries["p/qwen-1"]["context_length"]) == (["p/fixed", "p/qwen-1"], 99)
-    assert (await rig.get("/api/peers"))["peers"][0]["error"]
+    (described,) = await rig.get("/api/peers")
+    assert (described["id"], described["models"], described["catalog"]["models"]) == ("p", 2, 1)
+    assert described["catalog"]["lastError"] and described["catalog"]["fetchedAt"]
     assert peer.requests[0].headers["x-api-key"] == "k"
+
+
+async def test_what_a_peer_says_of_its_models_is_listed_if_it_has_the_right_form(start, scripted):
+    offer = [
+        {"id": "a", "name": "Ay", "description": "first", "status": {"value": "loaded"}, "context_length": 99},
+        {"id": "b", "name": 7, "capabilities": ["tool_use"], "context_length": "8k", "architecture": "llama"},
+    ]
+    peer = await scripted(plain_reply(json.dumps({"data": offer}).encode()))
+    rig = await start({"peers": {"p": {"proxy": peer.url, "models": ["add ."]}}})
+    await eventually(lambda: rig.gateway.peers.models("p"))
+    assert [model["name"] for model in (await rig.get("/api/tags"))["models"]] == ["p/a:latest", "p/b:latest"]
+    a, b = (await listed(rig)).values()
+    assert (a["name"], a["description"], a["status"], a["context_window"]) == ("p: Ay", "first", offer[0]["status"], 99)
+    assert b["name"] == "p: b" and not {"capabilities", "context_length", "architecture"} & set(b)
 
 
 async def test_a_name_from_ollamas_list_works_on_openais_routes(start):

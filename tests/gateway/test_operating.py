@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import io
 import json
 import re
 
@@ -31,11 +32,22 @@ async def test_load_unload_and_pause(start):
     assert await rig.call("POST", "/api/models/unload/org/m") == (200, "OK")
     assert await rig.get("/running") == {"running": []}
     assert (await rig.call("POST", "/api/models/unload/nobody"))[0] == 404
-    await rig.call("POST", "/api/models/pause")
-    assert (await rig.chat("a"))[0] == 503
-    await rig.call("POST", "/api/models/resume")
+    async with rig.http.get("/api/events") as events:
+        assert await rig.call("POST", "/api/models/pause") == (200, {"paused": True})
+        assert (await rig.chat("a"))[0] == 503
+        assert await rig.call("POST", "/api/models/resume") == (200, {"paused": False})
+        assert [(await next_event(events, "pauseChanged"))["paused"] for _ in range(3)] == [False, True, False]
     assert (await rig.chat("a"))[0] == 200
     assert (await rig.call("POST", "/api/models/unload"), rig.state("org/m")) == ((200, {"msg": "ok"}), "stopped")
+    assert await rig.call("POST", "/unload") == (200, "OK")
+
+
+@pytest.mark.parametrize("route", ["PUT /api/profiles/active", "POST /api/drain", "POST /api/loans"])
+async def test_an_operating_route_refuses_a_body_that_it_cannot_read(start, route):
+    rig = await start({})
+    for body, status in ((b'{"name":"\xff"}', 400), (b"[" * 9000, 400), (bytes(2 << 20), 413)):
+        answered, reply = await rig.call(*route.split(), data=io.BytesIO(body))
+        assert answered == status and "maxRequestBodyMB" not in reply["error"]["message"]
 
 
 async def test_no_route_shows_a_secret(start, monkeypatch):
@@ -98,7 +110,7 @@ async def test_activity_is_paged_summed_and_captured(fronting):
     rig, _ = await fronting(COUNTED, metricsMaxInMemory=3)
     for number in range(4):
         await rig.chat("m", number=number)
-    page = await rig.get("/api/metrics/activity?limit=2&model=m&start=2020-01-01T00:00:00%2B02:00")
+    page = await rig.get("/api/metrics/activity?limit=2&order=DESC&model=m&start=2020-01-01T00:00:00%2B02:00")
     assert (page["total"], page["total_pages"], [row["id"] for row in page["data"]]) == (3, 2, [4, 3])
     assert page["data"][0]["has_capture"] and page["data"][0]["tokens"]["output_tokens"] == 7
     assert (await rig.get("/api/metrics/stats?model=m"))["total_input_tokens"] == 15
@@ -142,6 +154,7 @@ async def test_the_machine_is_described(start):
 async def test_metrics_hold_the_machines_series_ours_and_the_engines(fronting):
     async def script(request, reader, writer):
         own = b"# TYPE llamacpp:requests_processing gauge\nllamacpp:requests_processing 3\n"
+        own += b"# TYPE llamacpp:n_tokens_max counter\nllamacpp:n_tokens_max 9\n"
         writer.write(plain_reply(own) if request.target == "/metrics" else COUNTED)
 
     rig, _ = await fronting(script)
@@ -157,6 +170,7 @@ async def test_metrics_hold_the_machines_series_ours_and_the_engines(fronting):
         "rigfit_queue_time_seconds_count": 2,
         "rigfit_model_ready": 1,
         "llamacpp:requests_processing": 3,
+        "llamacpp:n_tokens_max": 9,
     }
     assert {name: of_model[name] for name in expected} == expected
     assert "llamaswap_memory_total_bytes" in {sample.name for sample in samples}

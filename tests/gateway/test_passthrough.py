@@ -1,4 +1,5 @@
 import asyncio
+from urllib.parse import urljoin
 
 import aiohttp
 import pytest
@@ -21,9 +22,11 @@ async def test_the_longest_name_wins_and_the_path_keeps_its_escaping(start):
 
 @pytest.mark.parametrize(("method", "status"), [("GET", 301), ("POST", 308)])
 async def test_a_bare_name_is_sent_to_its_root(start, method, status):
-    rig = await start({"models": standins("m")})
-    async with rig.http.request(method, "/upstream/m?a=1", allow_redirects=False) as response:
-        assert (response.status, response.headers["Location"]) == (status, "/upstream/m/?a=1")
+    rig = await start({"models": standins("org/m:q4")})
+    for path in ("/upstream/org/m:q4", "/comfyui"):
+        async with rig.http.request(method, f"{path}?a=1", allow_redirects=False) as response:
+            behind_a_proxy = urljoin(f"http://localhost/prefix{path}", response.headers["Location"])
+            assert (response.status, behind_a_proxy) == (status, f"http://localhost/prefix{path}/?a=1")
 
 
 async def test_watching_and_assets_do_not_load_a_model(start):
@@ -37,16 +40,20 @@ async def test_watching_and_assets_do_not_load_a_model(start):
     assert (await rig.call("GET", "/audiocpp/"))[0] == 404
 
 
+async def test_queueing_a_job_loads_comfyui(start):
+    rig = await start({"models": standins("comfyui_auto")})
+    assert (await rig.call("POST", "/comfyui/api/prompt", json={}))[0] == 200
+
+
 async def test_scraping_does_not_keep_a_model_loaded(start):
     async def scrape_is_refused():
         await rig.get("/metrics")
-        statuses.append((await rig.call("GET", "/upstream/m/metrics"))[0])
-        return statuses[-1] == 409
+        return (await rig.call("GET", "/upstream/m/metrics"))[0] == 409
 
-    rig, statuses = await start({"models": standins("m", ttl=1)}), []
-    await rig.chat("m")
+    rig = await start({"models": standins("m", ttl=1)})
+    async with rig.http.post("/v1/completions", json={"model": "m", "stream": True, "pace": 600}):
+        await rig.get("/upstream/m/metrics")
     await eventually(scrape_is_refused)
-    assert statuses[0] == 200
 
 
 async def test_private_paths_never_reach_the_engine(fronting, monkeypatch):
@@ -90,17 +97,37 @@ async def test_a_websocket_passes_both_ways_and_holds_its_model(socket_rig):
     await eventually(lambda: socket_rig.gateway.supervisor.model_status("m").active == 0)
 
 
-async def test_realtime_takes_its_model_from_the_query_or_the_first_update(socket_rig):
+@pytest.mark.parametrize(
+    "update",
+    [
+        '{"type":"session.update","model":"%s"}',
+        '{"type":"session.update","session":{"model":"%s"}}',
+        '{"session":{"audio":{"input":{"transcription":{"model":"%s"}}}},"type":"session.update"}',
+        '{"type":"transcription_session.update","session":{"input_audio_transcription":{"model":"%s"}}}',
+    ],
+)
+async def test_realtime_takes_its_model_from_the_query_or_the_first_update(socket_rig, update):
     async with socket_rig.http.ws_connect("/v1/realtime?model=m") as socket:
         assert await socket.receive_str() == "/v1/realtime?model=real"
+        for said, heard in (("m", "real"), ("another", "another")):
+            await socket.send_str(update % said)
+            assert await socket.receive_str() == update % heard
+    async with socket_rig.http.ws_connect("/v1/realtime?intent=transcription") as socket:
+        await socket.send_bytes(b"audio")
+        await socket.send_str(update % "m")
+        received = [(await socket.receive()).data for _ in range(3)]
+        assert received == ["/v1/realtime?intent=transcription&model=real", b"audio", update % "real"]
     async with socket_rig.http.ws_connect("/v1/realtime") as socket:
-        await socket.send_json({"type": "session.update", "session": {"model": "m"}})
-        await socket.receive_str()
-        assert (await socket.receive_json())["session"] == {"model": "real"}
-    async with socket_rig.http.ws_connect("/v1/realtime") as socket:
-        await socket.send_json({"type": "session.update", "model": "nobody"})
+        await socket.send_str(update % "nobody")
         assert (await socket.receive_json())["error"]["code"] == "not_found"
     await eventually(lambda: not socket_rig.gateway.inflight.calls)
+
+
+@pytest.mark.parametrize("message", ['{"type":"session.update"}', "x" * (5 << 20)], ids=["update", "flood"])
+async def test_realtime_with_no_model_says_where_to_name_one(socket_rig, message):
+    async with socket_rig.http.ws_connect("/v1/realtime") as socket:
+        await socket.send_str(message)
+        assert "?model=" in (await socket.receive_json())["error"]["message"]
 
 
 @pytest.mark.parametrize(
@@ -110,6 +137,14 @@ async def test_a_refused_handshake_keeps_its_status(socket_rig, path, status):
     with pytest.raises(aiohttp.WSServerHandshakeError) as refusal:
         await socket_rig.http.ws_connect(path)
     assert refusal.value.status == status
+
+
+async def test_a_websocket_that_is_cancelled_hears_why(socket_rig):
+    async with socket_rig.http.ws_connect("/upstream/m/ws") as socket:
+        await socket.receive_str()
+        await socket_rig.call("POST", "/api/inflight/1/cancel")
+        assert (await socket.receive_json())["error"]["code"] == "cancelled"
+        assert (await socket.receive()).data == 1001
 
 
 async def test_a_stop_closes_websockets_politely(socket_rig):

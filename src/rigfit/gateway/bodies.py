@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 from urllib.parse import parse_qs, quote, unquote_plus
 
 import msgspec
@@ -18,6 +18,8 @@ from rigfit.memory import MIB
 
 Carrier = Literal["json", "multipart", "form", "query", "path"]
 """The part of a request that names its model."""
+
+_Shape = TypeVar("_Shape")
 
 _UPLOAD_SECONDS = 600
 _MAX_PARTS = 1000
@@ -41,13 +43,22 @@ class _Fields(msgspec.Struct, gc=False):
 _FIELDS = msgspec.json.Decoder(_Fields)
 
 
-async def read_body(request: web.BaseRequest, limit_bytes: int) -> bytes:
+async def read_json(request: web.BaseRequest, shape: type[_Shape], example: str) -> _Shape:
+    """The small body of an operating route. None at all counts as an empty object."""
+    body = await read_body(request, MIB, "this route's limit")
+    try:
+        return msgspec.json.decode(body or b"{}", type=shape)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Failure(400, f"the body must be like {example}: {error}") from None
+
+
+async def read_body(request: web.BaseRequest, limit_bytes: int, limit_name: str = "maxRequestBodyMB") -> bytes:
     content = request.content
     try:
         if content.is_eof() and content.total_bytes <= limit_bytes:
             return content.read_nowait()
         if (request.content_length or 0) > limit_bytes:
-            raise _too_large(limit_bytes)
+            raise _too_large(limit_bytes, limit_name)
         if request.headers.get("Expect", "").lower() == "100-continue" and request.version >= HttpVersion11:
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         pieces = []
@@ -55,7 +66,7 @@ async def read_body(request: web.BaseRequest, limit_bytes: int) -> bytes:
             while not content.at_eof():
                 pieces.append((await content.readchunk())[0])
                 if content.total_bytes > limit_bytes:
-                    raise _too_large(limit_bytes)
+                    raise _too_large(limit_bytes, limit_name)
         return b"".join(pieces)
     except TimeoutError:
         raise Failure(408, f"the request's body did not arrive within {_UPLOAD_SECONDS} s") from None
@@ -63,8 +74,8 @@ async def read_body(request: web.BaseRequest, limit_bytes: int) -> bytes:
         raise Failure(400, f"the request's body cannot be read: {error}") from None
 
 
-def _too_large(limit_bytes: int) -> Failure:
-    return Failure(413, f"the request's body is larger than {limit_bytes / MIB:g} MiB (maxRequestBodyMB)")
+def _too_large(limit_bytes: int, limit_name: str) -> Failure:
+    return Failure(413, f"the request's body is larger than {limit_bytes / MIB:g} MiB ({limit_name})")
 
 
 def find_model(body: bytes, content_type: str, query: str) -> Asked:

@@ -16,6 +16,12 @@ from rigfit.gateway.websockets import Tunnel
 RawHeaders = Sequence[tuple[bytes, bytes]]
 
 
+def labelled_as_json(headers: RawHeaders) -> RawHeaders:
+    """vLLM refuses JSON under any other Content-Type, and llama-server a form of more than 1 MiB."""
+    others = (header for header in headers if header[0].lower() != b"content-type")
+    return [*others, (b"Content-Type", b"application/json")]
+
+
 class Call:
     """It is the backend's Receiver: it notes what passes, and hands it on to `receiver`."""
 

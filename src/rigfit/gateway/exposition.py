@@ -1,5 +1,6 @@
 """The text of /metrics: llama-swap's series for the machine, ours per model, and the engines' own."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
@@ -14,6 +15,9 @@ from rigfit.memory import MIB
 from rigfit.runtime import ModelStatus
 
 Rows = Iterable[tuple[Sequence[object], float | None]]
+
+_ODD_COUNTER = re.compile(r"^(# TYPE \S+)(?<!_total) counter$", re.MULTILINE)
+"""prometheus_client would add `_total` to its name, and llama-server has such counters."""
 
 _HOST_MEMORY = {
     "memory_total_bytes": "mem_total_mb",
@@ -120,7 +124,7 @@ def engine_series(texts: Mapping[str, bytes]) -> Iterable[Metric]:
     merged: dict[str, Metric] = {}
     for model, text in texts.items():
         try:
-            families = list(text_string_to_metric_families(text.decode()))
+            families = list(text_string_to_metric_families(_ODD_COUNTER.sub(r"\1 untyped", text.decode())))
         except (ValueError, LookupError):
             continue
         for family in families:

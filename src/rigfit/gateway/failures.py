@@ -12,6 +12,7 @@ COMPATIBLE_NAME = "llama-swap"
 
 CLIENT_LEFT = 499
 
+_QUOTED_BYTES = 500
 _KINDS = {
     400: ("invalid_request_error", "bad_request"),
     401: ("authentication_error", "unauthorized"),
@@ -44,9 +45,8 @@ class Failure(Exception):
         self.code = code or usual_code
         self.retry_after = retry_after or (1 if status == 429 else None)
 
-    def as_json(self) -> dict[str, Any]:
-        error = {"message": self.message, "type": self.kind, "param": None, "code": self.code}
-        return {"src": COMPATIBLE_NAME, "error": error}
+    def as_error(self) -> dict[str, Any]:
+        return {"message": self.message, "type": self.kind, "param": None, "code": self.code}
 
     def as_response(self, accept: str, path: str = "") -> web.Response:
         response = self._in_format(accept if self.status != 429 and "application/json" not in accept else "", path)
@@ -63,7 +63,25 @@ class Failure(Exception):
         if "text/html" in accept:
             page = f"<!doctype html><title>{self.status}</title><pre>{html.escape(self.message)}</pre>"
             return web.Response(text=page, content_type="text/html")
-        return json_response(self.as_json() | ({"type": "error"} if is_anthropic(path) else {}))
+        document = {"src": COMPATIBLE_NAME, "error": self.as_error()}
+        return json_response(document | ({"type": "error"} if is_anthropic(path) else {}))
+
+
+def backend_error(status: int | None, reply: bytes | bytearray) -> dict[str, Any]:
+    """OpenAI's `error` object, from whatever a backend said. Without a `status`, it came inside a stream."""
+    try:
+        document = msgspec.json.decode(reply)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        document = None
+    match document:
+        case {"error": {"message": str()} as error}:
+            return dict(error)
+        case {"error": str(message)} | {"message": str(message)} | {"detail": str(message)}:
+            pass
+        case _:
+            quoted = reply[:_QUOTED_BYTES].decode(errors="replace")
+            message = f"the engine answered {status or 'with an error'}: {quoted}"
+    return Failure(status or 502, message).as_error()
 
 
 def is_anthropic(path: str) -> bool:

@@ -15,7 +15,7 @@ from rigfit.gateway.activity import Activity
 from rigfit.gateway.asking import Answer
 from rigfit.gateway.bodies import Asked
 from rigfit.gateway.broadcast import Broadcast
-from rigfit.gateway.call import Call
+from rigfit.gateway.call import Call, labelled_as_json
 from rigfit.gateway.hosts.membership import Membership
 from rigfit.gateway.hosts.neighbours import Neighbours
 from rigfit.gateway.inflight import Inflight
@@ -109,8 +109,7 @@ class Gateway:
         Leaving the block cancels whatever is left of the engine's work.
         """
         answer = Answer()
-        headers = [(name, value) for name, value in request.raw_headers if not name.lower().startswith(b"content-")]
-        headers.append((b"Content-Type", b"application/json"))
+        headers = labelled_as_json(request.raw_headers)
         call = Call(Asked(model, False, "json"), "POST", path, headers, body, request.remote or "", answer)
         call.path, call.keep_alive = request.rel_url.raw_path, keep_alive
         choice = self.names.resolve(model)

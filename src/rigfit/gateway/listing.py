@@ -50,6 +50,7 @@ def capability_flags(can: Capabilities) -> dict[str, bool]:
         "audio_speech": "text" in can.inputs and "audio" in can.outputs,
         "image_generation": "text" in can.inputs and "image" in can.outputs,
         "image_to_image": "image" in can.inputs and "image" in can.outputs,
+        "decisions": "decisions" in can.outputs,
         "function_calling": can.tools,
         "reranker": can.reranker,
         "embeddings": can.embeddings,
@@ -71,7 +72,10 @@ def list_models(gateway: "Gateway") -> list[Listed]:
             details: Listed = {"type": "selector", "strategy": selector.strategy, "targets": selector.targets}
             if selector.strategy == "spillover":
                 details["spillover"] = selector.spillover
-            loaded = any(_is_loaded(gateway, target) for target in selector.targets)
+            if selector.strategy == "fit":
+                details["no_evict"] = selector.no_evict
+            reachable = selector.targets[:1] if selector.strategy == "pin" else selector.targets
+            loaded = any(_is_loaded(gateway, target) for target in reachable)
             listed[name] = _entry(name, loaded, {**selector.metadata, **details}, selector.name, selector.description)
     pins = config.profiles[gateway.names.profile].pins if gateway.names.profile else {}
     for name, target in pins.items():
@@ -120,7 +124,11 @@ def model_states(gateway: "Gateway") -> list[Listed]:
 def _peer_models(gateway: "Gateway") -> Iterator[Listed]:
     for peer in gateway.config.peers:
         for model, theirs in gateway.peers.models(peer).items():
-            ours = _entry(f"{peer}/{model}", False, {"type": "peer", "peerID": peer}, f"{peer}: {model}")
+            loaded, name = theirs.get("status", {}).get("value") == "loaded", f"{peer}: {theirs.get('name') or model}"
+            ours = _entry(
+                f"{peer}/{model}", loaded, {"type": "peer", "peerID": peer}, name, theirs.get("description", "")
+            )
+            _add_capabilities(ours, Capabilities(context=theirs.get("context_length", 0)))
             yield ours | {key: theirs[key] for key in _PASSED_ON if key in theirs}
 
 

@@ -8,8 +8,15 @@ from typing import Any
 import msgspec
 
 from rigfit.gateway.connection import Headers
-from rigfit.gateway.failures import COMPATIBLE_NAME, Failure, is_anthropic
+from rigfit.gateway.failures import COMPATIBLE_NAME, Failure, backend_error, is_anthropic
 from rigfit.gateway.reply import EVENT_STREAM, ClientReply
+
+LOADING_ROUTES: dict[str, tuple[str, ...]] = {
+    "off": (),
+    "text": ("/v1/chat/completions",),
+    "comments": ("/completions", "/completion", "/infill", "/responses", "/messages"),
+}
+"""By style, how the path must end. Elsewhere `stream` need not mean events: a speech server streams bare audio."""
 
 _GRACE_SECONDS = 0.02  # a refusal that comes at once keeps its own status
 _TICK_SECONDS = 0.75
@@ -55,20 +62,11 @@ class LoadingReply:
 
     def conclude(self) -> None:
         """The backend's reply is over. If it was an error, the client has yet to hear it."""
-        if self._refusal is None:
-            return
-        status, body = self._refusal
-        try:
-            error = msgspec.json.decode(body)["error"]
-        except (msgspec.DecodeError, UnicodeError, LookupError, TypeError):
-            error = None
-        if isinstance(error, dict):
-            self._send_error(error)
-        else:
-            self.fail(Failure(status, str(error or body.decode(errors="replace") or f"the engine answered {status}")))
+        if self._refusal is not None:
+            self._send_error(backend_error(*self._refusal))
 
     def fail(self, failure: Failure) -> None:
-        self._send_error(failure.as_json()["error"])
+        self._send_error(failure.as_error())
 
     def _send_error(self, error: dict[str, Any]) -> None:
         if self._anthropic:

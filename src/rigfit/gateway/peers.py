@@ -18,6 +18,15 @@ from rigfit.gateway.forwarding import Forwarding
 from rigfit.gateway.timestamps import rfc3339
 
 _FETCH_SECONDS = 15
+_DESCRIPTIVE: dict[str, type] = {  # other servers use some of these names for other kinds of value
+    "name": str,
+    "description": str,
+    "status": dict,
+    "architecture": dict,
+    "capabilities": dict,
+    "supported_parameters": list,
+    "context_length": int,
+}
 
 
 class _Listing(msgspec.Struct):
@@ -28,6 +37,7 @@ class _Listing(msgspec.Struct):
 class _Watched:
     peer: Peer
     found: dict[str, dict[str, Any]] = field(default_factory=dict)  # name to the peer's own entry for it
+    available: int = 0  # before the rules and the limit
     refreshed_at: float | None = None
     error: str | None = None
     task: asyncio.Task[None] | None = None
@@ -56,14 +66,14 @@ class Peers:
         return {model: {} for model in watched.peer.models} | watched.found
 
     def describe(self, name: str) -> dict[str, Any]:
+        """In llama-swap's shape, which leaves out what is empty."""
         watched = self._watched[name]
-        return {
-            "id": name,
-            "models": sorted(self.models(name)),
-            "discovery": watched.peer.catalog is not None,
-            "refreshed_at": rfc3339(watched.refreshed_at) if watched.refreshed_at else None,
-            "error": watched.error,
-        }
+        catalog: dict[str, Any] = {"peerID": name, "available": watched.available, "models": len(watched.found)}
+        if watched.refreshed_at:
+            catalog["fetchedAt"] = rfc3339(watched.refreshed_at)
+        if watched.error:
+            catalog["lastError"] = watched.error
+        return {"id": name, "models": len(self.models(name))} | ({"catalog": catalog} if watched.peer.catalog else {})
 
     async def refresh(self, name: str) -> None:
         """The last good list survives a failure."""
@@ -71,14 +81,15 @@ class Peers:
         if watched.peer.catalog is None:
             return
         try:
-            found = _choose(await _listed_by(watched.peer, watched.peer.catalog), watched.peer.catalog)
+            offered = await _offered_by(watched.peer, watched.peer.catalog)
         except (BackendError, Failure, msgspec.DecodeError, UnicodeError, RecursionError) as error:
             if str(error) != watched.error:
                 self._warn(f"peer {name}: its models cannot be listed: {error}")
             watched.error = str(error)
             return
+        found = _choose(offered, watched.peer.catalog)
         changed = found.keys() != watched.found.keys()
-        watched.found, watched.refreshed_at, watched.error = found, time(), None
+        watched.found, watched.available, watched.refreshed_at, watched.error = found, len(offered), time(), None
         if changed:
             self._on_change()
 
@@ -88,19 +99,18 @@ class Peers:
             await asyncio.sleep(catalog.refresh)
 
 
-async def _listed_by(peer: Peer, catalog: Catalog) -> list[dict[str, Any]]:
+async def _offered_by(peer: Peer, catalog: Catalog) -> dict[str, dict[str, Any]]:
     backend = Backend(peer.proxy, peer.timeouts, keep_alive=False)
     forwarding = Forwarding(keeps_host=False, withholds=None, key=peer.api_key)
     body = await fetch(backend, forwarding, catalog.path, _FETCH_SECONDS)
-    return msgspec.json.decode(body, type=_Listing).data
-
-
-def _choose(listed: list[dict[str, Any]], catalog: Catalog) -> dict[str, dict[str, Any]]:
-    offered = {
-        entry["id"]: entry
-        for entry in listed
+    return {
+        entry["id"]: {key: entry[key] for key, kind in _DESCRIPTIVE.items() if isinstance(entry.get(key), kind)}
+        for entry in msgspec.json.decode(body, type=_Listing).data
         if isinstance(entry.get("id"), str) and entry["id"] and (catalog.transitive or not _is_second_hand(entry))
     }
+
+
+def _choose(offered: dict[str, dict[str, Any]], catalog: Catalog) -> dict[str, dict[str, Any]]:
     chosen: set[str] = set()
     for action, pattern in catalog.rules:
         matching = {name for name in offered if re.search(pattern, name)}
@@ -110,6 +120,6 @@ def _choose(listed: list[dict[str, Any]], catalog: Catalog) -> dict[str, dict[st
 
 def _is_second_hand(entry: dict[str, Any]) -> bool:
     match entry:
-        case {"meta": {"llamaswap": {"type": "peer"}}}:
+        case {"meta": {"llamaswap": {"type": "peer" | "alias"}}}:
             return True
     return False

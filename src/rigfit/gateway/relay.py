@@ -17,7 +17,7 @@ from rigfit.gateway.forwarding import refuse_private, rewrite
 from rigfit.gateway.hosts.dispatch import Dispatch
 from rigfit.gateway.hosts.membership import Membership
 from rigfit.gateway.inflight import Inflight
-from rigfit.gateway.loading import LoadingReply
+from rigfit.gateway.loading import LOADING_ROUTES, LoadingReply
 from rigfit.gateway.names import Choice
 from rigfit.gateway.reply import ClientReply
 from rigfit.runtime import Supervisor
@@ -99,7 +99,8 @@ class Relay:
             if call.tunnel is None:
                 await backend.send(call.method, target, lines, body, receiver)
             else:
-                await call.tunnel.run(address.url.rstrip("/") + target, lines, backend_name, destination.timeouts)
+                renames = {} if call.asked.carrier == "path" else {call.asked.model: backend_name}
+                await call.tunnel.run(address.url.rstrip("/") + target, lines, renames, destination.timeouts)
         except BackendError as error:
             failure = destination.failure(error)
             self._supervisor.logs.warn(failure.message)
@@ -132,8 +133,8 @@ class Relay:
 
     def _loading_reply(self, call: Call, destination: Destination) -> LoadingReply | None:
         style, name = destination.loading_style, destination.name
-        wanted = style == "comments" or (style == "text" and call.target.startswith("/v1/chat/completions"))
-        if not (wanted and call.asked.stream and isinstance(call.receiver, ClientReply)) or destination.peek():
+        wanted = call.asked.stream and call.target.partition("?")[0].endswith(LOADING_ROUTES[style])
+        if not (wanted and isinstance(call.receiver, ClientReply)) or destination.peek():
             return None
         call.receiver = loading = LoadingReply(
             call.receiver,
@@ -144,9 +145,8 @@ class Relay:
         )
         return loading
 
-    @staticmethod
-    def _failed(call: Call, failure: Failure) -> Failure:
-        call.error = failure.message
+    def _failed(self, call: Call, failure: Failure) -> Failure:
+        call.error = failure.message = self._supervisor.logs.masked(failure.message)  # it may go out as an event
         call.failed_with = failure.status
         return failure
 

@@ -1,11 +1,9 @@
 """WebSockets, passed on a message at a time. Each side is read only as fast as the other takes it."""
 
 import asyncio
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 import aiohttp
-import msgspec
 from aiohttp import WSMsgType, web
 from multidict import CIMultiDict
 from yarl import URL
@@ -13,11 +11,12 @@ from yarl import URL
 from rigfit.config import Timeouts
 from rigfit.gateway.connection import Unreachable
 from rigfit.gateway.failures import Failure
-from rigfit.gateway.json_edit import Container
+from rigfit.gateway.session_updates import rename_in_update
 from rigfit.runtime.connector import engine_connector
 
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
+DATA = (WSMsgType.TEXT, WSMsgType.BINARY)
 GOING_AWAY = 1001
 _NOT_FOR_THE_WIRE = (None, 0, 1005, 1006, 1015)  # RFC 6455, section 7.4.1
 _UNEXPECTED = 1011
@@ -33,24 +32,12 @@ def offered_protocols(request: web.BaseRequest) -> list[str]:
     return [name.strip() for name in offered.split(",") if name.strip()]
 
 
-class Opening(NamedTuple):
-    """A first message that was read to learn the model, and where in it the model is named."""
-
-    text: str
-    field: tuple[str, ...]
-
-    def naming(self, model: str) -> str:
-        message = Container(self.text.encode())
-        message.put(self.field, msgspec.json.encode(model))
-        return message.render().decode()
-
-
 class Tunnel:
     """`client` is None until the handshake is accepted, which if possible waits for the backend to accept its own."""
 
     def __init__(self, request: web.BaseRequest, limit_bytes: int) -> None:
         self.client: web.WebSocketResponse | None = None
-        self.opening: Opening | None = None
+        self.backlog: list[str | bytes] = []  # what was read from the client to learn the model
         self._request = request
         self._limit_bytes = limit_bytes
         if not web.WebSocketResponse().can_prepare(request).ok:
@@ -67,7 +54,8 @@ class Tunnel:
         if self.client is not None:
             await self.client.close(code=code)
 
-    async def run(self, url: str, header_lines: bytes, model: str, timeouts: Timeouts) -> None:
+    async def run(self, url: str, header_lines: bytes, renames: Mapping[str, str], timeouts: Timeouts) -> None:
+        """`renames` applies to the model in the client's session updates."""
         pairs = (line.decode(errors="replace").partition(": ") for line in header_lines.splitlines())
         headers = CIMultiDict((name, value) for name, _, value in pairs if not name.lower().startswith("sec-websocket"))
         timeout = aiohttp.ClientTimeout(total=None, connect=timeouts.connect or None)
@@ -87,30 +75,18 @@ class Tunnel:
             client = self.client
             if client is None:
                 client = await self.accept([engine.protocol] if engine.protocol else [])
-            await _join(client, engine, self.opening.naming(model) if self.opening else None)
+            await asyncio.gather(_pump(client, engine, self.backlog, renames), _pump(engine, client, (), {}))
 
 
-async def _join(client: Socket, engine: Socket, opening: str | None) -> None:
-    pumps = [asyncio.create_task(_pump(client, engine, opening)), asyncio.create_task(_pump(engine, client, None))]
+async def _pump(source: Socket, sink: Socket, backlog: Sequence[str | bytes], renames: Mapping[str, str]) -> None:
+    async def send(data: str | bytes) -> None:
+        await (sink.send_str(rename_in_update(data, renames)) if isinstance(data, str) else sink.send_bytes(data))
+
     try:
-        await asyncio.wait(pumps)
-    finally:
-        for pump in pumps:
-            pump.cancel()
-
-
-async def _pump(source: Socket, sink: Socket, opening: str | None) -> None:
-    try:
-        if opening:
-            await sink.send_str(opening)
-        while True:
-            message = await source.receive()
-            if message.type is WSMsgType.TEXT:
-                await sink.send_str(message.data)
-            elif message.type is WSMsgType.BINARY:
-                await sink.send_bytes(message.data)
-            else:
-                break
+        for data in backlog:
+            await send(data)
+        while (message := await source.receive()).type in DATA:
+            await send(message.data)
     except ConnectionError:
         await source.close(code=GOING_AWAY)
         return

@@ -79,7 +79,9 @@ def process_document(card: Card, now: float) -> Json:
     total = sum(held.values())
     if status.plan and status.plan.gpus and not status.plan.offloaded_bytes:
         total = on_gpus = on_gpus or total  # `ollama ps` takes any other byte for a layer on the CPU
-    idle_seconds = _NEVER_SECONDS if status.expires_in_seconds is None else status.expires_in_seconds
+    idle_seconds = (
+        _NEVER_SECONDS if status.expires_in_seconds is None else min(status.expires_in_seconds, _NEVER_SECONDS)
+    )
     return _identity(card) | {
         "size": total,
         "size_vram": on_gpus,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from rigfit.gateway.failures import Failure
+from rigfit.gateway.failures import Failure, backend_error
 
 Json = dict[str, Any]
 _Shape = TypeVar("_Shape")
@@ -207,19 +207,7 @@ def embeddings_of(reply: bytes, dimensions: int | None = None) -> tuple[list[lis
 
 
 def engine_failure(status: int | None, reply: bytes) -> Failure:
-    """Without a `status`, the error came inside a stream."""
-    try:
-        document = msgspec.json.decode(reply)
-    except (msgspec.DecodeError, UnicodeError):
-        document = None
-    error = document.get("error", document) if isinstance(document, dict) else None
-    match error:
-        case str(message) | {"message": str(message)} | {"detail": str(message)}:
-            pass
-        case _:
-            message = (
-                f"the engine answered {status or 'with an error'}: {reply[:_QUOTED_BYTES].decode(errors='replace')}"
-            )
+    message = backend_error(status, reply)["message"]
     if any(words in message for words in _TOO_LONG):
         remedy = "rigfit never shortens a prompt: send less, or give the model a larger context in the config."
         return Failure(400, f"{message.rstrip('. ')}. {remedy}")

@@ -6,12 +6,11 @@ import msgspec
 from aiohttp import web
 
 from rigfit.gateway.access import Access
-from rigfit.gateway.bodies import read_body
+from rigfit.gateway.bodies import read_json
 from rigfit.gateway.failures import Failure, json_response
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.listing import list_models, local_model
 from rigfit.gateway.routing import Route
-from rigfit.memory import MIB
 
 
 class _ProfileChoice(msgspec.Struct):
@@ -43,10 +42,7 @@ async def _profiles(gateway: Gateway, request: web.BaseRequest, _: str) -> web.R
 
 
 async def _activate_profile(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
-    try:
-        name = msgspec.json.decode(await read_body(request, MIB), type=_ProfileChoice).name
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise Failure(400, f'the body must be {{"name": PROFILE}} or {{"name": null}}: {error}') from None
+    name = (await read_json(request, _ProfileChoice, '{"name": PROFILE} or {"name": null}')).name or None
     if name is not None and name not in gateway.config.profiles:
         raise Failure(404, f"profile not found: {name!r}. GET /api/profiles lists them.")
     gateway.names.profile = name
@@ -55,7 +51,7 @@ async def _activate_profile(gateway: Gateway, request: web.BaseRequest, _: str) 
 
 
 async def _peers(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
-    return json_response({"peers": [gateway.peers.describe(name) for name in sorted(gateway.config.peers)]})
+    return json_response([gateway.peers.describe(name) for name in sorted(gateway.config.peers)])
 
 
 async def _refresh_peer(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.Response:
@@ -65,8 +61,8 @@ async def _refresh_peer(gateway: Gateway, request: web.BaseRequest, rest: str) -
     if name not in gateway.config.peers:  # a reload may have removed it meanwhile
         raise Failure(404, f"peer not found: {name!r}. GET /api/peers lists them.")
     peer = gateway.peers.describe(name)
-    if peer["error"]:
-        raise Failure(502, f"peer proxy error: {name}: {peer['error']}")
+    if error := peer.get("catalog", {}).get("lastError"):
+        raise Failure(502, f"peer proxy error: {name}: {error}")
     return json_response(peer)
 
 

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from rigfit.fleet import HEARTBEAT_SECONDS, OFFERS_PATH, Drain
 from rigfit.gateway.access import Access
-from rigfit.gateway.bodies import Asked, find_model, read_body
+from rigfit.gateway.bodies import Asked, find_model, read_body, read_json
 from rigfit.gateway.broadcast import Send, Unsubscribe
 from rigfit.gateway.call import Call
 from rigfit.gateway.failures import Failure, json_response
@@ -21,7 +21,6 @@ from rigfit.gateway.routes.passthrough import pass_socket, ready_address
 from rigfit.gateway.routing import ANY, Route
 from rigfit.gateway.websockets import Tunnel, is_upgrade
 from rigfit.hardware import as_description
-from rigfit.memory import KIB
 
 
 class _DrainAsked(msgspec.Struct, forbid_unknown_fields=True):
@@ -45,10 +44,7 @@ async def _machines(gateway: Gateway, request: web.BaseRequest, _: str) -> web.R
 async def _drain(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
     drain = gateway.fleet.drain
     if request.method == "POST":
-        try:
-            drain.begin(msgspec.json.decode(await read_body(request, KIB) or b"{}", type=_DrainAsked).seconds)
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise Failure(400, f'the body must be like {{"seconds": 600}}: {error}') from None
+        drain.begin((await read_json(request, _DrainAsked, '{"seconds": 600}')).seconds)
     elif request.method == "DELETE":
         drain.end()
     requests = len(gateway.inflight.calls)

@@ -20,7 +20,7 @@ def _whole_number(parameter: str, text: str) -> int:
 
 def _query(request: web.BaseRequest) -> ActivityQuery:
     given = {name: value for name, value in request.query.items() if value}
-    fields: dict[str, Any] = {name: given[name] for name in ("order", "sort") if name in given}
+    fields: dict[str, Any] = {name: given[name].lower() for name in ("order", "sort") if name in given}
     fields |= {name: parse_rfc3339(name, given[name]) for name in ("start", "end") if name in given}
     fields |= {
         name: _whole_number(name, given[name]) for name in ("min_id", "max_id", "limit", "page") if name in given

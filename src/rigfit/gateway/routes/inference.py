@@ -4,10 +4,11 @@ from aiohttp import web
 
 from rigfit.gateway.access import Access
 from rigfit.gateway.bodies import find_model, read_body
-from rigfit.gateway.call import Call
+from rigfit.gateway.call import Call, labelled_as_json
+from rigfit.gateway.failures import json_response
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.reply import ClientReply
-from rigfit.gateway.routes.passthrough import ready_address
+from rigfit.gateway.routes.passthrough import forbids_loading, ready_address
 from rigfit.gateway.routing import Handler, Route
 
 _VERSIONED = [
@@ -22,23 +23,26 @@ _VERSIONED = [
 ]
 _POSTS = (
     *(f"/v1/{name}" for name in _VERSIONED),
+    *("/v1/responses/compact", "/v1/responses/input_tokens", "/v1/images/variations"),
     *("/v1/audio/speech", "/v1/audio/voices", "/v1/audio/transcriptions", "/v1/audio/translations"),
     *("/v1/images/generations", "/v1/images/edits", "/sdapi/v1/txt2img", "/sdapi/v1/img2img"),
     *("/rerank", "/reranking", "/infill", "/completion", "/v1/systemone"),
 )
-_GETS = ("/v1/audio/voices", "/sdapi/v1/loras", "/props")
+_GETS = ("/sdapi/v1/loras", "/props")
 
 
 def _forward_to(path: str) -> Handler:
     async def forward(gateway: Gateway, request: web.BaseRequest, _: str) -> web.StreamResponse:
         body = await read_body(request, gateway.config.max_request_bytes)
-        asked = find_model(body, request.headers.get("Content-Type", ""), request.rel_url.raw_query_string)
+        content_type = request.headers.get("Content-Type", "")
+        asked = find_model(body, content_type, request.rel_url.raw_query_string)
         reply = ClientReply(request)
         call = Call.of(request, asked, path, body, reply)
+        if asked.carrier == "json" and "application/json" not in content_type:
+            call.headers = labelled_as_json(call.headers)
         choice = gateway.names.resolve(asked.model)
         try:
-            only_if_ready = path == "/props" and request.query.get("autoload", "").lower() in ("false", "0")
-            unheld = ready_address(gateway, choice) if only_if_ready else None
+            unheld = ready_address(gateway, choice) if path == "/props" and forbids_loading(request) else None
             return await gateway.relay.answer(call, choice, reply, unheld=unheld)
         finally:
             gateway.names.done(choice)
@@ -46,7 +50,18 @@ def _forward_to(path: str) -> Handler:
     return forward
 
 
+async def _voices(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.StreamResponse:
+    """Those that the config lists are given without loading the model."""
+    choice = gateway.names.resolve(find_model(b"", "", request.rel_url.raw_query_string).model)
+    gateway.names.done(choice)
+    entry = gateway.config.models.get(choice.destination.name)
+    if entry and entry.capabilities and entry.capabilities.voices:
+        return json_response({"voices": entry.capabilities.voices, "model": entry.id})
+    return await _forward_to("/v1/audio/voices")(gateway, request, rest)
+
+
 ROUTES = (
+    Route("GET", "/v1/audio/voices", _voices, Access.MODEL),
     *(Route("POST", path, _forward_to(path), Access.MODEL) for path in _POSTS),
     *(Route("GET", path, _forward_to(path), Access.MODEL) for path in _GETS),
     *(Route("POST", f"/v/{name}", _forward_to(f"/{name}"), Access.MODEL) for name in _VERSIONED),

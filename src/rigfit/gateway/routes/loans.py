@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
+from rigfit.gateway.bodies import read_json
 from rigfit.gateway.failures import Failure
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.routing import Route
@@ -18,7 +19,6 @@ from rigfit.store.ledger import ProcessId
 
 _DYING_SECONDS = 10  # a killed process closes its connections a moment before it has ended
 _POLL_SECONDS = 0.05
-_settling: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
 
 class _Asked(msgspec.Struct, forbid_unknown_fields=True):
@@ -29,10 +29,7 @@ class _Asked(msgspec.Struct, forbid_unknown_fields=True):
 
 async def _lend(gateway: Gateway, request: web.BaseRequest, _: str) -> web.StreamResponse:
     """The head of the reply comes once the memory is free. Its body is empty, and ends only with the gateway."""
-    try:
-        asked = msgspec.json.decode(await request.read() or b"{}", type=_Asked)
-    except msgspec.DecodeError as failure:
-        raise Failure(400, f'a loan is {{"name": TEXT, "claim": {{POOL: BYTES}}, "pid": N}}: {failure}') from None
+    asked = await read_json(request, _Asked, '{"name": TEXT, "claim": {POOL: BYTES}, "pid": N}')
     borrower = ProcessId.of(asked.pid) if asked.pid else None
     try:
         lease = await gateway.supervisor.borrow(asked.name, await _within_pools(gateway, asked.claim))
@@ -42,9 +39,7 @@ async def _lend(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Strea
     try:
         return await gateway.events.follow(request, [(b"content-type", b"text/plain")], lambda send: ())
     finally:
-        task = asyncio.create_task(_take_back(gateway, lease, borrower))
-        _settling.add(task)
-        task.add_done_callback(_settling.discard)
+        gateway.supervisor.spawn(_take_back(gateway, lease, borrower))
 
 
 async def _within_pools(gateway: Gateway, claim: Claim | None) -> Claim | None:

@@ -56,8 +56,9 @@ async def _status(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Res
     return json_response(gateway.status())
 
 
-async def _unload_by_link(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
-    refuse_planted_link(request)
+async def _unload_all_in_text(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    if request.method != "POST":
+        refuse_planted_link(request)
     await unload(gateway, None, everywhere=is_for_the_fleet(gateway, request))
     return web.Response(text="OK")
 
@@ -88,14 +89,19 @@ async def _load(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.Re
 
 async def _pause(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
     await gateway.supervisor.pause()
-    gateway.fleet.offer_now()
-    return json_response(_DONE)
+    return _announce_pause(gateway)
 
 
 async def _resume(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
     gateway.supervisor.resume()
+    return _announce_pause(gateway)
+
+
+def _announce_pause(gateway: Gateway) -> web.Response:
+    state = {"paused": gateway.supervisor.paused}
     gateway.fleet.offer_now()
-    return json_response(_DONE)
+    gateway.events.publish("pauseChanged", state)
+    return json_response(state)
 
 
 async def _inflight(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
@@ -110,7 +116,7 @@ async def _cancel(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.
 ROUTES = (
     Route("GET", "/running", _running),
     Route("GET", "/api/status", _status),
-    Route("GET", "/unload", _unload_by_link),
+    *(Route(method, "/unload", _unload_all_in_text) for method in ("GET", "POST")),
     Route("POST", "/api/models/unload", _unload_all),
     Route("POST", "/api/models/unload/*", _unload),
     Route("POST", "/api/models/load/*", _load),

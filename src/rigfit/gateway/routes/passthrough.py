@@ -18,6 +18,12 @@ from rigfit.gateway.websockets import GOING_AWAY, Tunnel, is_upgrade
 
 _MONITORING = re.compile(r"(/v1)?/(metrics|healthz?|health/\w+|readyz?|livez|ping|slots|load|version|is_sleeping)/?")
 _MAX_NAME_SEGMENTS = 16
+_READING = ("GET", "HEAD")
+
+
+def forbids_loading(request: web.BaseRequest) -> bool:
+    """As llama-server's router mode reads it."""
+    return request.query.get("autoload", "") not in ("", "true", "1")
 
 
 def ready_address(gateway: Gateway, choice: Choice) -> Address:
@@ -47,7 +53,7 @@ async def pass_socket(gateway: Gateway, call: Call, choice: Choice, tunnel: Tunn
 
 async def refuse_on_socket(client: web.WebSocketResponse, failure: Failure) -> web.WebSocketResponse:
     if not client.closed:
-        await client.send_json({"type": "error", "error": failure.as_json()["error"]})
+        await client.send_json({"type": "error", "error": failure.as_error()})
         await client.close(code=GOING_AWAY)
     return client
 
@@ -61,21 +67,18 @@ async def _pass(
         tunnel = Tunnel(request, gateway.config.max_request_bytes)
         return await pass_socket(gateway, Call.of(request, asked, path, b"", reply), choice, tunnel, load)
     call = Call.of(request, asked, path, await read_body(request, gateway.config.max_request_bytes), reply)
-    if request.method in ("GET", "HEAD") and _watches(request, path):
+    if request.method in _READING and (_MONITORING.fullmatch(path) or forbids_loading(request)):
         return await gateway.relay.answer(call, choice, reply, unheld=ready_address(gateway, choice))
     if not load:
         ready_address(gateway, choice)
     return await gateway.relay.answer(call, choice, reply)
 
 
-def _watches(request: web.BaseRequest, path: str) -> bool:
-    return bool(_MONITORING.fullmatch(path)) or request.query.get("autoload") == "false"
-
-
 def _add_slash(request: web.BaseRequest) -> web.Response:
-    url = request.rel_url
-    location = f"{url.raw_path}/?{url.raw_query_string}" if url.raw_query_string else f"{url.raw_path}/"
-    return web.Response(status=301 if request.method in ("GET", "HEAD") else 308, headers={"Location": location})
+    """Relative, so that a reverse proxy's prefix is kept. Without the dot, a name with a colon reads as a scheme."""
+    last, query = request.rel_url.raw_path.rpartition("/")[2], request.rel_url.raw_query_string
+    location = f"./{last}/?{query}" if query else f"./{last}/"
+    return web.Response(status=301 if request.method in _READING else 308, headers={"Location": location})
 
 
 async def _upstream(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.StreamResponse:
@@ -88,10 +91,12 @@ async def _upstream(gateway: Gateway, request: web.BaseRequest, rest: str) -> we
     return await _pass(gateway, request, choice, path, load=not ignored)
 
 
-def _application(model: str, *, only_root_loads: bool) -> Handler:
+def _application(model: str, *, polls: bool) -> Handler:
+    """An open page that `polls` would undo every unload, so then only its root and its writes load the model."""
+
     async def handle(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.StreamResponse:
         choice, _ = gateway.names.longest([model])
-        return await _pass(gateway, request, choice, f"/{rest}", load=not (rest and only_root_loads))
+        return await _pass(gateway, request, choice, f"/{rest}", not (polls and rest and request.method in _READING))
 
     return handle
 
@@ -100,10 +105,15 @@ async def _to_root(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Re
     return _add_slash(request)
 
 
+async def _to_models(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Response:
+    return web.Response(status=302, headers={"Location": "ui/#/models"})
+
+
 ROUTES = (
+    Route("GET", "/upstream", _to_models, Access.OPEN),
     Route(ANY, "/upstream/*", _upstream, Access.MODEL),
     Route(ANY, "/comfyui", _to_root, Access.MODEL),
-    Route(ANY, "/comfyui/*", _application("comfyui_auto", only_root_loads=True), Access.MODEL),
+    Route(ANY, "/comfyui/*", _application("comfyui_auto", polls=True), Access.MODEL),
     Route(ANY, "/audiocpp", _to_root, Access.MODEL),
-    Route(ANY, "/audiocpp/*", _application("audiocpp_auto", only_root_loads=False), Access.MODEL),
+    Route(ANY, "/audiocpp/*", _application("audiocpp_auto", polls=False), Access.MODEL),
 )

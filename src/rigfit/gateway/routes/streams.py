@@ -89,6 +89,7 @@ async def _events(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Str
         send(event("modelStatus", model_states(gateway)))
         send(event("uiConfig", {"activity": {"session_id": gateway.config.session_headers}}))
         send(event("profileChanged", {"active": gateway.names.profile}))
+        send(event("pauseChanged", {"paused": gateway.supervisor.paused}))
         send(event("inflight", {"operation": "snapshot", "requests": gateway.inflight.snapshot()}))
         yield gateway.events.subscribe(send)
 

@@ -12,14 +12,13 @@ from aiohttp import web
 from rigfit.config import Entry
 from rigfit.errors import RigfitError
 from rigfit.gateway.access import Access
-from rigfit.gateway.bodies import read_body
+from rigfit.gateway.bodies import read_json
 from rigfit.gateway.broadcast import Send, Unsubscribe
 from rigfit.gateway.failures import Failure
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.hosts.neighbours import WORKERS_PATH, Order, Word
 from rigfit.gateway.reply import JSON_LINES
 from rigfit.gateway.routing import Route
-from rigfit.memory import KIB
 
 _LOOK_SECONDS = 0.25
 _DRAINING_SECONDS = 60  # beyond maxWait, for busy models to end their requests
@@ -27,8 +26,8 @@ _DRAINING_SECONDS = 60  # beyond maxWait, for busy models to end their requests
 
 async def _work(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.StreamResponse:
     entry = gateway.config.models.get(unquote(rest))
+    order = await read_json(request, Order, "an order for a worker")
     try:
-        order = msgspec.json.decode(await read_body(request, 16 * KIB), type=Order)
         ipaddress.ip_address(order.head.address)
     except ValueError as error:
         raise Failure(400, f"the order for a worker cannot be read: {error}") from None
