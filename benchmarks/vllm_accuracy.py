@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 from dataclasses import dataclass, fields, replace
+from functools import cache
 from math import ceil
 from pathlib import Path
 
@@ -163,14 +164,15 @@ def fit_sizes(samples):
     return best
 
 
-def fit(samples):
+def sizes_without(samples):
+    """A function from the numbers of the samples to leave out to the sizes. Leaving out a then b is b then a."""
+    return cache(lambda left_out: fit_sizes([sample for n, sample in enumerate(samples) if n not in left_out]))
+
+
+def fit(samples, sizes, left_out=frozenset()):
     """The range is set so that it would have held 90% of these launches, each left out of the sizes' fit in turn."""
-    shares = sorted(sample.share_needed(fit_sizes(without(samples, sample))) for sample in samples)
-    return replace(fit_sizes(samples), doubt_share=max(0.0, shares[ceil(0.9 * (len(shares) + 1)) - 1]))
-
-
-def without(samples, left_out):
-    return [sample for sample in samples if sample is not left_out]
+    shares = sorted(sample.share_needed(sizes(left_out | {n})) for n, sample in enumerate(samples) if n not in left_out)
+    return replace(sizes(left_out), doubt_share=max(0.0, shares[ceil(0.9 * (len(shares) + 1)) - 1]))
 
 
 def miss(case, constants=FITTED):
@@ -192,13 +194,14 @@ def main(arguments):
     cases = load_cases(*(Path(word) for word in arguments if word != "--fit"))
     scored = [case for case in cases if case.weights_from]
     samples = [Sample.of(case) for case in scored]
+    sizes = sizes_without(samples)
     if "--fit" in arguments:
-        print(fit(samples))
+        print(fit(samples, sizes))
         return
     checkable = [case for case in cases if case.record["arithmetic_agrees"]]
     wrong = [case.record["id"] for case in checkable if not arithmetic_agrees(case)]
     print(f"Given the KV size, {len(checkable) - len(wrong)} of {len(checkable)} launches match exactly.", *wrong)
-    held_out = [miss(case, fit(without(samples, sample))) for case, sample in zip(scored, samples, strict=True)]
+    held_out = [miss(case, fit(samples, sizes, frozenset({n}))) for n, case in enumerate(scored)]
     print(f"\n{'KV size with no launch, GiB':36}{'weights':>8}{'logged':>8}{'error':>8}{'range':>8}")
     for case, (error, width) in zip(scored, held_out, strict=True):
         outside = "  outside" if abs(error) > width else ""
