@@ -1,5 +1,7 @@
 """Finding and installing, with the real uv and a tiny package that is named vllm."""
 
+import json
+import os
 import zipfile
 
 import pytest
@@ -56,6 +58,30 @@ def test_an_environment_is_read_from_a_path_or_from_virtual_env(environment):
     assert (build.version, build.backend, build.packages) == ("0.20.2+rocm7", "rocm", {"instanttensor"})
     assert ENGINE.inspect(Invocation(("python",), (), {"VIRTUAL_ENV": str(environment)})).identity == build.identity
     assert ENGINE.inspect(Invocation(("python",), (), {"VIRTUAL_ENV": str(environment / "gone")})) is None
+
+
+def test_an_active_environment_without_vllm_leaves_it_to_path(environment, tmp_path):
+    (tmp_path / "links/bin").mkdir(parents=True)
+    (tmp_path / "links/bin/vllm").symlink_to(environment / "bin/vllm")
+    env = {"VIRTUAL_ENV": str(tmp_path / "other"), "PATH": str(tmp_path / "links/bin")}
+    assert ENGINE.inspect(Invocation(("vllm", "serve"), (), env)).version == "0.20.2+rocm7"
+
+
+def test_an_editable_install_is_read_where_its_source_lies(environment, tmp_path):
+    packages, checkout = environment / "lib/python3.12/site-packages", tmp_path / "my fork"
+    checkout.mkdir()
+    (packages / "vllm").rename(checkout / "vllm")
+    origin = {"url": checkout.as_uri(), "dir_info": {"editable": True}}
+    (packages / "vllm-0.20.2+rocm7.dist-info/direct_url.json").write_text(json.dumps(origin))
+    assert ENGINE.inspect(Invocation((str(environment / "bin/vllm"),), ())).flags == {"--forked"}
+
+
+def test_the_environments_ninja_is_put_on_path_unless_one_is_there(environment, tmp_path):
+    (environment / "bin/ninja").touch(0o755)
+    bare, active = str(tmp_path), f"{environment / 'bin'}{os.pathsep}{tmp_path}"
+    for path in (bare, active):
+        choice = EngineChoice("vllm", "vllm", (str(environment / "bin/vllm"),), env=("A=1", f"PATH={path}"))
+        assert ENGINE.find(choice, NVIDIA).env == ("A=1", f"PATH={active}")
 
 
 def test_a_fork_is_judged_by_its_own_source(environment):

@@ -1,12 +1,15 @@
 """Which vLLM a command runs, told from its environment's files. No program is started, and vLLM is never imported."""
 
 import hashlib
+import json
 import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
 
 from rigfit.engines.engine import Build, Invocation
 from rigfit.engines.vllm.serving import FAST_LOADERS
@@ -47,14 +50,17 @@ def build_of(command: Sequence[str], env: Mapping[str, str]) -> Build | None:
 
 
 def _prefixes(program: str, env: Mapping[str, str]) -> Iterator[Path]:
-    """VIRTUAL_ENV decides for a bare name, as under `uv run`. A path may be a link, or a script for another Python."""
+    """VIRTUAL_ENV comes first for a bare name, as under `uv run`. A path may be a link, or another Python's script."""
     if "/" not in program and env.get("VIRTUAL_ENV"):
         yield Path(env["VIRTUAL_ENV"])
-        return
+        if program.startswith("python"):  # which every environment has
+            return
     found = shutil.which(os.path.expanduser(program), path=env.get("PATH"))  # noqa: PTH111 - it never raises
     if found is None:
         return
     yield Path(found).absolute().parent.parent
+    if not Path(found).name.startswith("python"):  # an environment's Python is a link to one that has other packages
+        yield Path(found).resolve().parent.parent
     try:
         with Path(found).open("rb") as file:
             interpreter = re.match(rb"#!\s*(/\S+/python[\d.]*)", file.readline(1000))
@@ -72,8 +78,17 @@ def _version(record: Path) -> str:
     return record.name.removesuffix(".dist-info").partition("-")[2]
 
 
+def _source(packages: Path, record: Path) -> Path:
+    """An editable install, as forks often are, leaves the package in its checkout (PEP 610)."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        origin = json.loads((record / "direct_url.json").read_bytes())
+        if origin["dir_info"]["editable"]:
+            return Path(unquote(origin["url"]).removeprefix("file://")) / "vllm"
+    return packages / "vllm"
+
+
 def _read(command: tuple[str, ...], packages: Path, record: Path) -> Build:
-    names, torch = read_names(packages / "vllm"), _record(packages, "torch")
+    names, torch = read_names(_source(packages, record)), _record(packages, "torch")
     flags = names.pop("flag")
     local = re.search(r"[+.](cpu|cu|rocm|xpu)", f"{_version(record)} {_version(torch) if torch else ''}")
     sizes = [path.stat().st_size for path in sorted(record.iterdir()) if path.is_file()] if record.is_dir() else []

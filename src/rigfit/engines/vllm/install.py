@@ -20,6 +20,7 @@ from rigfit.progress import Report, Step
 from rigfit.wishes import EngineChoice
 
 _PYTHON = ">=3.11,<3.14"  # what every release from 0.10.2 to 0.35 supports
+_ROCM_PYTHON = "3.12"  # the only one with ROCm wheels, says vLLM's installation guide
 _WHEELS_BYTES = 12 * GIB  # vLLM, PyTorch and the CUDA libraries, unpacked
 _SOURCE_BYTES = 30 * GIB
 _INDEX_VARIABLES = ("UV_INDEX", "UV_EXTRA_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_FIND_LINKS")
@@ -32,7 +33,7 @@ def find(choice: EngineChoice, machine: Machine) -> Build | None:
     if not choice.source:
         on_path = build_of(("vllm",), _environment(choice)) if shutil.which("vllm") else None
         if on_path and _is_wanted(on_path.version, choice):
-            return replace(on_path, env=choice.env)
+            return _as_chosen(on_path, choice)
     origin, backend = _origin(choice), _backend(machine)
     suitable = [
         (release_of(facts.get("version", "")), folder)
@@ -82,7 +83,7 @@ def _configured(choice: EngineChoice) -> Build:
         )
     programs = [word for word in choice.command[1:] if Path(word).name == "vllm"] or choice.command[:1]
     build = build_of(programs[-1:], env) or assume(choice.version)
-    return replace(build, command=choice.command, env=choice.env)
+    return replace(_as_chosen(build, choice), command=choice.command)
 
 
 def _check_available(backend: str, choice: EngineChoice) -> None:
@@ -110,7 +111,8 @@ def _fill(folder: Path, requirement: str, backend: str, choice: EngineChoice, re
         f"uv takes its index and PyTorch build from UV_INDEX and UV_TORCH_BACKEND in the engine's `env`. {_OWN_COPY}"
     )
     report(Step(title))
-    installs.run_step(title, [uv, "venv", "--quiet", "--no-project", "--python", _PYTHON, str(folder)], remedy, env)
+    version = _ROCM_PYTHON if backend == "rocm" and not choice.source else _PYTHON
+    installs.run_step(title, [uv, "venv", "--quiet", "--no-project", "--python", version, str(folder)], remedy, env)
     python = str(folder / "bin" / "python")
     installs.run_step(title, [uv, "pip", "install", "--python", python, "--", requirement], remedy, env)
     build = build_of((str(folder / "bin" / "vllm"),), {})
@@ -152,4 +154,16 @@ def _build_in(folder: Path, choice: EngineChoice) -> Build:
     build = build_of((str(folder / "bin" / "vllm"),), {})
     if build is None:
         raise RigfitError(f"The vLLM in {folder} is damaged.", "Delete that folder, and rigfit installs it again.")
-    return replace(build, env=choice.env)
+    return _as_chosen(build, choice)
+
+
+def _as_chosen(build: Build, choice: EngineChoice) -> Build:
+    """FlashInfer looks for the environment's ninja on PATH alone (vllm-project/vllm#49029)."""
+    env = _environment(choice)
+    path = env.get("PATH", os.environ.get("PATH", os.defpath))
+    program = None if build.assumed else shutil.which(build.command[0], path=path)
+    folders = (Path(program).absolute().parent, Path(program).resolve().parent) if program else ()
+    ninja = shutil.which("ninja", path=os.pathsep.join(map(str, folders)))
+    if ninja and not shutil.which("ninja", path=path):
+        env["PATH"] = f"{Path(ninja).parent}{os.pathsep}{path}"
+    return replace(build, env=tuple(f"{name}={value}" for name, value in env.items()))
