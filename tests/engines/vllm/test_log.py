@@ -49,6 +49,11 @@ def test_a_launch_that_found_no_room_measured_no_pool():
         ("ValueError: No available memory for the cache blocks.", "shorter context will not help", True),
         ("ValueError: max_num_seqs (256) exceeds available Mamba cache blocks (218).", "--max-num-seqs", True),
         ("torch.OutOfMemoryError: HIP out of memory. Tried to allocate 2.00 GiB", "weights are too large", True),
+        ("ValueError: Please pass the argument `trust_remote_code=True` to allow it.", "--trust-remote-code", False),
+        ("FileNotFoundError: [Errno 2] No such file or directory: 'ninja'", "PATH", False),
+        ("RuntimeError: The NVIDIA driver on your system is too old (found version 12040).", "driver", False),
+        ("main.c:5:10: fatal error: Python.h: No such file or directory", "headers", False),
+        ("AssertionError: Expandable segments are not compatible with memory pool.", "sleep: false", False),
         ("ValueError: Bfloat16 is only supported on GPUs with compute capability of at least 8.0", "half", False),
     ],
 )
@@ -62,6 +67,10 @@ def test_the_cause_is_quoted_and_not_the_wrapper_or_the_source(cause, remedy, ou
 def test_another_programs_failure_is_left_to_others():
     assert ENGINE.diagnose(["ggml_cuda: CUDA error: out of memory"]) is None
     assert ENGINE.diagnose(LAUNCH) is None
+
+
+def test_the_settings_that_every_start_prints_are_no_failure():
+    assert ENGINE.diagnose([f"{START}, trust_remote_code=True, dtype=torch.bfloat16", *LAUNCH[1:]]) is None
 
 
 @st.composite

@@ -73,12 +73,33 @@ _CAUSES = (
     _Cause(r"FP8 KV cache is not supported by the Triton", "Use `--attention-backend FLASHINFER`, or a 16-bit cache."),
     _Cause(r"fp8_e5m2 kv-cache is not supported with fp8 checkpoints", "Use `--kv-cache-dtype fp8_e4m3`."),
     _Cause(r"Sleep mode is not supported on current platform", "Remove --enable-sleep-mode, or set `sleep: false`."),
+    _Cause(
+        r"Expandable segments are not compatible with memory pool",
+        "Take expandable_segments out of PYTORCH_CUDA_ALLOC_CONF, or set `sleep: false`.",
+    ),
+    _Cause(r"does not support float16\. Reason", "Remove --dtype."),
     _Cause(r"Model architectures \[.*\] are not supported", "This vLLM is older than the model. Use a newer one."),
     _Cause(
-        r"trust_remote_code=True",
+        r"`trust_remote_code=True`",  # without the quotes, it is in the settings that every start prints
         "The checkpoint brings code of its own. If you trust its publisher, add --trust-remote-code.",
         generic=True,
     ),
+    _Cause(
+        r"No such file or directory: 'ninja'",
+        "vLLM compiles kernels with the ninja in its environment. Put that environment's bin folder on PATH.",
+        generic=True,
+    ),
+    _Cause(
+        r"Python\.h: No such file|Failed to find C compiler|Could not find nvcc",
+        "vLLM compiles kernels as it starts. Install a C compiler, Python's headers and, for CUDA, nvcc.",
+        generic=True,
+    ),
+    _Cause(
+        r"NVIDIA driver on your system is too old|CUDA driver version is insufficient",
+        "This vLLM is built for a newer CUDA than the driver has. Update the driver, or choose an older `version`.",
+        generic=True,
+    ),
+    _Cause(r"invalid (?:tool call|reasoning) parser: ", "Choose one of the parsers that it lists."),
     _Cause(r"Failed to infer device type", "vLLM found no GPU that it was built for. Check the driver and the build."),
     _Cause(
         r"(?:vllm(?: serve)?|api_server\.py): error: ",
