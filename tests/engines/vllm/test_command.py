@@ -88,3 +88,49 @@ def test_good_commands_raise_no_alarm():
 
 def test_a_release_newer_than_any_known_is_not_second_guessed():
     assert ENGINE.lint(invocation("m --new-flag", VLLM_NEW="1"), ENGINE.assume("0.99.0")) == ()
+
+
+def test_every_switch_has_an_opposite_from_0_33():
+    command = invocation("m --disable-prefix-caching --enable-custom-all-reduce --disable-log-requests")
+    assert ENGINE.lint(command, ENGINE.assume("0.33.0")) == ()
+    assert len(ENGINE.lint(command, ENGINE.assume("0.32.0"))) == 3
+
+
+def test_an_alias_is_unknown_to_a_release_that_predates_it():
+    command = invocation("m --device-memory-utilization 0.5")
+    assert [len(ENGINE.lint(command, ENGINE.assume(version))) for version in ("0.30.0", "0.31.0")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "same_as"),
+    [
+        ("--device-memory-utilization 0.8", "--gpu-memory-utilization 0.8"),
+        ("--disable-prefix-caching", "--no-enable-prefix-caching"),
+        ("-O0", "--enforce-eager"),
+        ("--optimization-level 0", "--enforce-eager"),
+        ("-O0 -cc.cudagraph_mode FULL", ""),
+        ("--cudagraph-capture-sizes 1 8 4", "--max-cudagraph-capture-size 8"),
+        ("""-cc '{"cudagraph_capture_sizes": [1, 8]}'""", "--max-cudagraph-capture-size 8"),
+        ("-cc.max_cudagraph_capture_size 8", "--max-cudagraph-capture-size 8"),
+        ("--performance-mode throughput", "--max-num-seqs 512 --max-num-batched-tokens 4096"),
+    ],
+)
+def test_another_way_to_say_the_same_costs_the_same(case, flags, same_as):
+    llama = case("llama-3.1-8b")
+    assert llama.assess(flags).memory_flags == llama.assess(same_as).memory_flags
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--enable-auto-tool-choice", "needs --tool-call-parser"),
+        ("--enable-auto-tool-choice --tool-call-parser qwen_coder", "`qwen3_coder`"),
+        ("--reasoning-parser deepseek-r1", "`deepseek_r1`"),
+        ("--reasoning-parser mine --reasoning-parser-plugin mine.py", None),
+        ("--enable-auto-tool-choice --tool-call-parser granite-20b-fc", None),
+        ("--tool-call-parser unused", None),
+    ],
+)
+def test_a_parser_that_would_stop_the_start_is_named(flags, words):
+    found = ENGINE.lint(invocation(f"m {flags}"), ENGINE.assume())
+    assert [words in finding.message for finding in found] == ([True] if words else [])

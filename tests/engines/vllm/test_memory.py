@@ -133,6 +133,10 @@ def test_each_remedy_that_is_offered_fits(case):
         ("qwen3-8b", H100S, None, "--max-model-len 64K", "context-above-limit"),
         ("qwen3-8b", H100S, "0.12.0", "--max-model-len auto", "engine-refuses"),
         ("tiny", "RTX 2080 Ti", None, "--dtype bfloat16", "engine-refuses"),
+        ("gemma-3-27b", H100S, None, "--dtype half", "engine-refuses"),
+        ("tiny", H100S, None, "--max-num-seqs 64 --max-num-batched-tokens 32", "engine-refuses"),
+        ("tiny", H100S, None, "--no-enable-chunked-prefill --max-num-batched-tokens 1024", "engine-refuses"),
+        ("minilm", H100S, None, "--max-num-batched-tokens 256", "engine-refuses"),
         (
             "qwen3.5-122b-a10b",
             H100S,
@@ -151,9 +155,31 @@ def test_a_model_newer_than_the_engine_is_pointed_out(case):
     assert "architecture-not-in-engine" in case("ling-3.0-flash", H100S, "0.20.2").findings("-tp 4")
 
 
+def test_code_that_comes_with_a_checkpoint_is_pointed_out_and_never_trusted_unasked(case):
+    custom = case("tiny", auto_map={"AutoConfig": "configuration_tiny.TinyConfig"})
+    assert ["brings-own-code" in custom.findings(flags) for flags in ("", "--trust-remote-code")] == [True, False]
+    assert "--trust-remote-code" not in custom.propose().argv
+
+
 def test_ranks_beyond_this_host_are_no_error_under_ray(case):
     assessment = case("llama-3.1-8b").assess(SHORT + "-pp 2 --distributed-executor-backend ray")
     assert (assessment.fit.verdict, assessment.gpus) == ("fits", ("gpu0",))
+
+
+@pytest.mark.parametrize(
+    ("env", "gpus"), [({}, ("gpu2", "gpu0")), ({"CUDA_VISIBLE_DEVICES": "3,2,1"}, ("gpu1", "gpu3"))]
+)
+def test_device_ids_count_within_the_visible_cards(case, env, gpus):
+    assert case("llama-3.1-8b", H100S).assess("-tp 2 --device-ids 2,0", env).gpus == gpus
+
+
+def test_the_vision_tower_stays_while_videos_are_allowed(case):
+    qwen = case("qwen3.6-27b", H100S)
+    checkpoint = qwen.situation.checkpoint
+    qwen = qwen.having(checkpoint=replace(checkpoint, settings={**checkpoint.settings, "video_token_id": 1}))
+    limits = ("{}", '{"image": 0}', '{"image": 0, "video": 0}')
+    plain, videos, text = (first(qwen, f"--limit-mm-per-prompt '{limit}'").weights_bytes for limit in limits)
+    assert plain == videos > text
 
 
 def test_a_measurement_replaces_the_estimate(case):

@@ -88,6 +88,13 @@ def test_the_operators_flags_are_neither_overridden_nor_repeated(case):
     assert (proposal.assessment.fit.context, len(proposal.assessment.gpus)) == (5000, 2)
 
 
+@pytest.mark.parametrize(("hardware", "cards"), [(TWO_CARDS, 2), ("RTX 3090 + 128GiB RAM", 1)])
+def test_a_pool_of_the_operators_size_gets_more_cards_or_else_an_offload(case, hardware, cards):
+    proposal = case("qwen3-8b", hardware).propose(args=("--kv-cache-memory-bytes", "10G"))
+    assert (proposal.assessment.fit.verdict, len(proposal.assessment.gpus)) == ("fits", cards)
+    assert ("--cpu-offload-gb" in proposal.argv) == (cards == 1)
+
+
 def test_an_explicit_offload_is_shared_over_the_cards(case):
     proposal = case("qwen3-30b-a3b", TWO_CARDS).propose(offload=Offload(weights_bytes=24 * GIB))
     assert value_of(proposal.argv, "--cpu-offload-gb") == "12"
@@ -120,6 +127,37 @@ def test_it_does_not_sleep_elsewhere(case, hardware, wish):
 
 def test_a_card_without_bfloat16_gets_float16(case):
     assert value_of(case("tiny", "RTX 2080 Ti").propose().argv, "--dtype") == "half"
+
+
+def test_a_model_that_vllm_will_not_run_in_float16_gets_float32_there(case):
+    gemma = case("gemma-3-27b", "8x RTX 2080 Ti + 256GiB RAM")
+    assert value_of(gemma.propose().argv, "--dtype") == "float32"
+    assert gemma.assess().memory_flags == gemma.assess("--dtype float32").memory_flags
+
+
+def test_a_card_that_vllm_cannot_drive_is_passed_over(case):
+    assert case("qwen3-8b", "RTX 3060 + Tesla P40 + 64GiB RAM").propose().assessment.gpus == ("gpu0",)
+
+
+@pytest.mark.parametrize("context", ["auto", "max", 4096])
+def test_an_encoder_takes_a_whole_request_in_a_batch(case, context):
+    proposal = case("minilm", max_position_embeddings=8192).propose(context=context)
+    assert proposal.assessment.fit.verdict == "fits"
+    assert int(value_of(proposal.argv, "--max-num-batched-tokens")) >= proposal.assessment.fit.context
+
+
+def test_a_reserve_after_running_out_narrows_a_budget_that_took_everything(case):
+    llama = case("llama-3.1-8b")
+    before, after = llama.propose(context="max"), llama.after(reserve_bytes=GIB).propose(context="max")
+    shares = [float(value_of(proposal.argv, "--gpu-memory-utilization")) for proposal in (before, after)]
+    assert shares[0] - shares[1] == pytest.approx(1 / 23.56, abs=0.005)
+
+
+@pytest.mark.parametrize(("model", "loader"), [("qwen3-8b", "fastsafetensors"), ("qwen3.6-35b-a3b", None)])
+def test_a_loader_that_copies_whole_files_to_the_card_needs_room_for_one(case, model, loader):
+    subject = case(model, quantization="awq", total_size=6e9 if loader else 22e9)
+    build = replace(subject.situation.build, packages=frozenset({"fastsafetensors"}))
+    assert value_of(subject.having(build=build).propose().argv, "--load-format") == loader
 
 
 def test_a_draft_chooses_its_method(case):

@@ -1,7 +1,7 @@
 """A Footprint as the rest of rigfit sees it: a verdict, a Claim, and findings that say why."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from rigfit.engines import pools
@@ -167,6 +167,14 @@ def _caveats(footprint: Footprint) -> Iterator[Finding]:
         yield warning(
             "architecture-not-in-engine",
             f"vLLM {build.version} does not list {name}; releases 0.{min(minors)} to 0.{max(minors)} do.",
+        )
+    code = footprint.situation.checkpoint.settings.get("auto_map")
+    trusted = switch(flag_table().read(footprint.invocation.args), "--trust-remote-code")
+    if isinstance(code, Mapping) and "AutoConfig" in code and trusted is None:
+        yield note(
+            "brings-own-code",
+            "This checkpoint brings Python code of its own. Unless Transformers knows the model too, vLLM starts only "
+            "with --trust-remote-code. Add that if you trust the publisher: rigfit never does.",
         )
     if parallel.several_hosts and 0 < len(footprint.gpus) < parallel.ranks:
         yield note(

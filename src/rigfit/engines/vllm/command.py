@@ -16,7 +16,8 @@ _SERVER_MODULE = re.compile(r"vllm\.entrypoints\.(?:openai|launchers)\.api_serve
 _CLI_MODULE = "vllm.entrypoints.cli.main"
 _SERVER_IMAGE = re.compile(r"(?:^|/)vllm-openai[\w-]*(?:[:@]|$)")  # their entry point is the server
 
-_SHORT = {  # engine/arg_utils.py
+_ALIASES = {  # engine/arg_utils.py
+    "--gpu-memory-utilization": ("--device-memory-utilization",),
     "--quantization": ("-q",),
     "--tensor-parallel-size": ("-tp",),
     "--pipeline-parallel-size": ("-pp",),
@@ -29,7 +30,17 @@ _SHORT = {  # engine/arg_utils.py
     "--compilation-config": ("-cc",),
     "--attention-config": ("-ac",),
 }
-_LISTS = frozenset({"--served-model-name", "--api-key", "--cpu-offload-params", "--offload-params", "--lora-modules"})
+_LISTS = frozenset(
+    {
+        "--served-model-name",
+        "--api-key",
+        "--cpu-offload-params",
+        "--offload-params",
+        "--lora-modules",
+        "--cudagraph-capture-sizes",
+    }
+)
+_LEVELS = ("-O0", "-O1", "-O2", "-O3")
 _SWITCH = re.compile(
     r"--(?:(?:enable|disable|skip|enforce)-.*|trust-remote-code|async-scheduling|language-model-only|headless)"
 )
@@ -39,17 +50,22 @@ _SHORTHANDS = {"--spec-method": "method", "--spec-model": "model", "--spec-token
 @cache
 def flag_table() -> FlagTable:
     """Every flag of every release, so that an abbreviation is as ambiguous here as it is to vLLM."""
-    flags = []
-    for name in history("flag"):
+    flags, names = [Flag(level, arity=SWITCH) for level in _LEVELS], history("flag")
+    for name in names.keys() - {alias for aliases in _ALIASES.values() for alias in aliases}:
         arity = SWITCH if _SWITCH.fullmatch(name) else LIST if name in _LISTS else 1
-        flags.append(Flag(name, _SHORT.get(name, ()), arity))
+        flags.append(Flag(name, _ALIASES.get(name, ()), arity))
         if arity == SWITCH:
-            flags.append(Flag(negation(name), arity=SWITCH))
+            flags.append(Flag(negation(name), () if opposite(name) in names else (opposite(name),), SWITCH))
     return FlagTable(flags, abbreviations=True, dotted=True)
 
 
 def negation(flag: str) -> str:
     return "--no-" + flag.removeprefix("--")
+
+
+def opposite(flag: str) -> str:
+    """`--disable-x` for `--enable-x`, and the other way round. Any other flag is returned as it is."""
+    return re.sub(r"^--(en|dis)able-", lambda match: "--disable-" if match[1] == "en" else "--enable-", flag)
 
 
 def recognise(argv: Sequence[str], image: str | None = None) -> tuple[str, ...] | None:
@@ -99,6 +115,11 @@ def switch(arguments: Arguments, flag: str) -> bool | None:
     """None when neither the flag nor its negation is given."""
     last = arguments.last(flag, negation(flag))
     return None if last is None else last.name == flag
+
+
+def optimization_level(arguments: Arguments) -> str | None:
+    last = arguments.last("--optimization-level", "-O", *_LEVELS)
+    return None if last is None else last.name[2:] if last.name in _LEVELS else last.value
 
 
 def json_flag(arguments: Arguments, flag: str) -> dict[str, Any]:

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
-from rigfit.checkpoints import Attention, LatentAttention, Shape
-from rigfit.engines.engine import Build, Situation
+from rigfit.checkpoints import Attention, Checkpoint, LatentAttention, Shape
+from rigfit.engines.engine import Build, Invocation, Situation
+from rigfit.engines.vllm.command import flag_table
 from rigfit.hardware import Gpu, visible_gpus
 from rigfit.memory import GIB
 
 _BACKENDS = {"nvidia": "cuda", "unknown": "cuda", "amd": "rocm", "intel": "sycl"}
 _NVLINK_CAPABILITIES = ((8, 0), (9, 0), (10, 0), (10, 3))  # A100, H100 and B200 with their kin
+_UNSTABLE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # config/model.py
 
 STRIX_HALO_ENVIRONMENT = (
     "VLLM_ROCM_USE_AITER=0",  # AITER's kernels are for Instinct cards
@@ -27,6 +29,18 @@ def usable_gpus(situation: Situation, env: Mapping[str, str]) -> tuple[Gpu, ...]
     gpus = [gpu for gpu in visible_gpus(situation.machine, env) if backend_of(gpu)]
     backend = situation.build.backend or (backend_of(gpus[0]) if gpus else None)
     return tuple(gpu for gpu in gpus if backend_of(gpu) == backend)
+
+
+def gpus_for(invocation: Invocation, situation: Situation) -> tuple[Gpu, ...]:
+    """`--device-ids` counts among the cards that a variable shows, and otherwise in PCI order (engine/arg_utils.py)."""
+    env, listed = invocation.env, flag_table().read(invocation.args).value("--device-ids")
+    if not listed:
+        return usable_gpus(situation, env)
+    ids = [each.strip() for each in listed.split(",")]
+    if not (env.get("CUDA_VISIBLE_DEVICES") or env.get("HIP_VISIBLE_DEVICES")) or listed.startswith("GPU-"):
+        return usable_gpus(situation, {**env, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": listed})
+    shown = {str(number): gpu for number, gpu in enumerate(usable_gpus(situation, env))}
+    return tuple(shown[each] for each in dict.fromkeys(ids) if each in shown)
 
 
 def runs_on_cpu(situation: Situation) -> bool:
@@ -65,6 +79,15 @@ def has_fast_links(gpu: Gpu) -> bool:
 
 def lacks_bfloat16(gpu: Gpu) -> bool:
     return gpu.capability is not None and gpu.capability < (8, 0)
+
+
+def refuses_float16(checkpoint: Checkpoint) -> bool:
+    return checkpoint.architecture in _UNSTABLE_IN_FLOAT16
+
+
+def is_too_old(gpu: Gpu) -> bool:
+    """No release has kernels for it."""
+    return gpu.capability is not None and gpu.capability < (7, 0)
 
 
 def can_sleep(gpu: Gpu) -> bool:

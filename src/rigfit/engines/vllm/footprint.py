@@ -13,7 +13,7 @@ from rigfit.engines.engine import Experience, Invocation, Situation
 from rigfit.engines.pools import Demand
 from rigfit.engines.vllm.cache import Layout, lay_out
 from rigfit.engines.vllm.command import flag_table
-from rigfit.engines.vllm.devices import usable_gpus
+from rigfit.engines.vllm.devices import gpus_for
 from rigfit.engines.vllm.overhead import CONTEXT_DOUBT_BYTES, FITTED, Constants, Overhead, host_bytes, overhead
 from rigfit.engines.vllm.settings import Settings, read_settings
 from rigfit.engines.vllm.versions import rules_of
@@ -120,6 +120,13 @@ class Footprint:
         gaps = ((r, ceil(r.total_bytes * self.settings.utilization) - r.free_bytes - slack) for r in self.ranks)
         return _worst_first(tuple(gaps))
 
+    def overflow_bytes(self, end: End) -> int:
+        """By how much a pool of a size that the command fixes is too large for its device. 0: it is not."""
+        if self.measured or not self.pool_is_fixed:
+            return 0
+        needs = ((r, r.fixed_bytes + r.kv_bytes + r.overhead.late_bytes - end * r.doubt_bytes) for r in self.ranks)
+        return max(0, *(need_bytes - rank.free_bytes for rank, need_bytes in needs))
+
     def too_many_sequences(self, end: End) -> bool:
         """Capturing graphs for a recurrent model takes a block for each sequence (config/compilation.py)."""
         checked = rules_of(self.situation.build.version).block_per_sequence and self.settings.graph_tokens > 0
@@ -162,7 +169,7 @@ class Footprint:
 def predict(invocation: Invocation, situation: Situation, constants: Constants = FITTED) -> Footprint:
     """Ranks without a GPU of their own are left out: they are on other hosts, or the command cannot start."""
     settings = read_settings(invocation, situation)
-    gpus: tuple[Gpu | None, ...] = usable_gpus(situation, invocation.env)[: settings.parallel.ranks] or (None,)
+    gpus: tuple[Gpu | None, ...] = gpus_for(invocation, situation)[: settings.parallel.ranks] or (None,)
     layout = lay_out(settings, situation, gpus[0])
     weights = stage_weights(settings, situation)
     measured = _measurements(settings, situation, gpus)

@@ -1,13 +1,15 @@
-"""Flags and variables that this build does not know, or that change nothing."""
+"""Flags, parsers and variables that this build does not know, or that change nothing."""
 
+import re
 from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 
 from rigfit.engines.engine import Build, Invocation
-from rigfit.engines.vllm.command import flag_table
+from rigfit.engines.flags import Arguments, Occurrence, hyphenated
+from rigfit.engines.vllm.command import flag_table, opposite, switch
 from rigfit.engines.vllm.devices import STRIX_HALO_ENVIRONMENT
 from rigfit.engines.vllm.names import accepted, history, minor_of
-from rigfit.engines.vllm.versions import NEWEST, release_of
+from rigfit.engines.vllm.versions import NEWEST, release_of, rules_of
 from rigfit.findings import Finding, note, warning
 
 _SUCCESSORS = {
@@ -27,12 +29,15 @@ _SUCCESSORS = {
 def lint(invocation: Invocation, build: Build) -> tuple[Finding, ...]:
     """Warnings, not errors: a wrapper, a plugin or a fork may know more than the source that was read."""
     newer = build.flags is None and release_of(build.version)[:2] > release_of(NEWEST)[:2]
-    return () if newer else (*_flags(invocation, build), *_variables(invocation, build))
+    arguments = flag_table().read(invocation.args)
+    return () if newer else (*_flags(arguments, build), *_parsers(arguments, build), *_variables(invocation, build))
 
 
-def _flags(invocation: Invocation, build: Build) -> Iterator[Finding]:
+def _flags(arguments: Arguments, build: Build) -> Iterator[Finding]:
     known = accepted(build, "flag")
-    for name in dict.fromkeys(found.name for found in flag_table().read(invocation.args).occurrences):
+    if rules_of(build.version).opposites:
+        known |= set(map(opposite, known))
+    for name in dict.fromkeys(map(_long_spelling, arguments.occurrences)):
         positive = name.replace("--no-", "--", 1)
         if not name.startswith("--") or any(flag.startswith((name, positive)) for flag in known):
             continue
@@ -42,6 +47,30 @@ def _flags(invocation: Invocation, build: Build) -> Iterator[Finding]:
             f"vLLM {build.version} has no `{name}`, and will not start with it. {_advice(positive, minors, known)}"
         )
         yield warning("dropped-flag" if dropped else "unknown-flag", message)
+
+
+def _long_spelling(found: Occurrence) -> str:
+    """A long alias may be newer than the flag that it stands for."""
+    written = hyphenated(found.written)
+    return written if written.startswith("--") and not found.name.startswith(written) else found.name
+
+
+def _parsers(arguments: Arguments, build: Build) -> Iterator[Finding]:
+    """entrypoints/common/cli_args.py. A tool parser is looked up only with automatic tool choice."""
+    chooses_tools = switch(arguments, "--enable-auto-tool-choice")
+    if chooses_tools and "--tool-call-parser" not in arguments and "--config" not in arguments:
+        yield warning("invalid-value", "--enable-auto-tool-choice needs --tool-call-parser, or vLLM will not start.")
+    asked = {
+        "reasoning-parser": "--reasoning-parser",
+        **({"tool-parser": "--tool-call-parser"} if chooses_tools else {}),
+    }
+    for kind, flag in asked.items():
+        name, known = arguments.value(flag), accepted(build, kind)
+        if not name or name in known or f"--{kind}-plugin" in arguments:
+            continue
+        if re.fullmatch(r"\w+", name) or name.replace("-", "_") in known:  # names with hyphens are not listed
+            advice = _advice(name, history(kind).get(name, ()), known)
+            yield warning("invalid-value", f"vLLM {build.version} has no `{flag} {name}`, and will not start. {advice}")
 
 
 def _variables(invocation: Invocation, build: Build) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rigfit.engines.engine import Situation
-from rigfit.engines.vllm.devices import runs_on_cpu, usable_gpus
+from rigfit.engines.vllm.devices import is_too_old, runs_on_cpu, usable_gpus
 from rigfit.engines.vllm.refusals import splits_evenly
 from rigfit.errors import RigfitError
 from rigfit.hardware import Gpu
@@ -39,6 +39,7 @@ def placements(situation: Situation, devices: Sequence[str], fixed: Split) -> li
     named = tuple(gpu for gpu in usable if gpu.pool in devices)
     if unusable := [name for name in devices if name.startswith("gpu") and name not in (gpu.pool for gpu in named)]:
         raise RigfitError(f"This vLLM cannot use {', '.join(unusable)}.", "One build drives one vendor's GPUs.")
+    usable = tuple(gpu for gpu in usable if not is_too_old(gpu)) or usable
     sets = [named] if named else list(dict.fromkeys(_sets(usable)))
     found = [
         Placement(gpus, tensor, pipeline) for gpus in sets for tensor, pipeline in _splits(len(gpus), situation, fixed)

@@ -4,14 +4,20 @@ from collections.abc import Iterator
 
 from rigfit.checkpoints import Attention, Checkpoint
 from rigfit.engines.vllm.command import flag_table, switch
-from rigfit.engines.vllm.devices import lacks_bfloat16, runs_on_cpu, usable_gpus
+from rigfit.engines.vllm.devices import gpus_for, lacks_bfloat16, refuses_float16, runs_on_cpu
 from rigfit.engines.vllm.footprint import Footprint
 from rigfit.engines.vllm.versions import rules_of
 from rigfit.findings import Finding, error
 
 
 def refusals(footprint: Footprint) -> tuple[Finding, ...]:
-    return (*_devices(footprint), *_parallelism(footprint), *_context(footprint), *_features(footprint))
+    return (
+        *_devices(footprint),
+        *_parallelism(footprint),
+        *_context(footprint),
+        *_batch(footprint),
+        *_features(footprint),
+    )
 
 
 def splits_evenly(checkpoint: Checkpoint, ranks: int) -> bool:
@@ -30,7 +36,11 @@ def splits_evenly(checkpoint: Checkpoint, ranks: int) -> bool:
 
 
 def least_batch(footprint: Footprint) -> int:
-    """The smallest --max-num-batched-tokens that vLLM accepts for this cache."""
+    """The smallest --max-num-batched-tokens that vLLM accepts (config/scheduler.py)."""
+    return max(_block_in_batch(footprint), footprint.settings.sequences, footprint.settings.whole_prompt_tokens)
+
+
+def _block_in_batch(footprint: Footprint) -> int:
     settings = footprint.settings
     aligned = footprint.layout.recurrent and settings.prefix_caching and not settings.keeps_all_states
     checked = rules_of(footprint.situation.build.version).block_within_batch
@@ -39,7 +49,7 @@ def least_batch(footprint: Footprint) -> int:
 
 def _devices(footprint: Footprint) -> Iterator[Finding]:
     parallel, situation = footprint.settings.parallel, footprint.situation
-    visible = len(usable_gpus(situation, footprint.invocation.env))
+    visible = len(gpus_for(footprint.invocation, situation))
     on_cpu = runs_on_cpu(situation) and (parallel.ranks == 1 or situation.build.backend == "cpu")
     if on_cpu or visible >= (1 if parallel.several_hosts else parallel.ranks):
         return
@@ -77,12 +87,23 @@ def _context(footprint: Footprint) -> Iterator[Finding]:
             f"A context of {settings.context:,} is above this model's limit of {limit:,}, so vLLM will not start. "
             "Lower it, or extend the model's rotary scaling with --hf-overrides.",
         )
-    if settings.batch_tokens < least_batch(footprint):
-        yield error(
-            "batch-below-block",
-            f"With prefix caching, this model's blocks hold {least_batch(footprint):,} tokens, and vLLM needs a batch "
-            f"at least as large, not {settings.batch_tokens:,}. Raise --max-num-batched-tokens.",
-        )
+
+
+def _batch(footprint: Footprint) -> Iterator[Finding]:
+    settings, least = footprint.settings, least_batch(footprint)
+    if settings.batch_tokens >= least:
+        return
+    if least == _block_in_batch(footprint):
+        code, cause = "batch-below-block", f"With prefix caching, this model's blocks hold {least:,} tokens"
+    elif least == settings.sequences:
+        code, cause = "engine-refuses", f"--max-num-seqs is {least:,}"
+    else:
+        code, cause = "engine-refuses", f"A prompt of up to {least:,} tokens is read in one step"
+    yield error(
+        code,
+        f"{cause}, and vLLM needs a batch at least as large, not {settings.batch_tokens:,}. "
+        "Raise --max-num-batched-tokens.",
+    )
 
 
 def _features(footprint: Footprint) -> Iterator[Finding]:
@@ -90,5 +111,7 @@ def _features(footprint: Footprint) -> Iterator[Finding]:
     old = next(filter(lacks_bfloat16, footprint.gpus), None)
     if old and arguments.value("--dtype") == "bfloat16":
         yield error("engine-refuses", f"{old.pool} ({old.name}) has no bfloat16. Use `--dtype half`.")
+    if refuses_float16(footprint.situation.checkpoint) and arguments.value("--dtype") in ("half", "float16"):
+        yield error("engine-refuses", "vLLM will not run this model in float16, where it is unstable. Remove --dtype.")
     if footprint.situation.build.backend == "cpu" and switch(arguments, "--enable-sleep-mode"):
         yield error("engine-refuses", "vLLM cannot sleep on the CPU. Remove --enable-sleep-mode.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import ceil, floor
 
-from rigfit.engines.vllm.devices import runs_fp8_kv, usable_gpus
+from rigfit.engines.vllm.devices import gpus_for, runs_fp8_kv
 from rigfit.engines.vllm.footprint import End, Footprint
 from rigfit.engines.vllm.names import accepted
 from rigfit.engines.vllm.overhead import CONTEXT_DOUBT_BYTES
@@ -56,10 +56,13 @@ def remedies(footprint: Footprint, declared: bool = False) -> str:
 
 
 def highest_utilization(footprint: Footprint) -> float:
-    """The most that every rank can be given without failing the start-up check or starving the system."""
-    shares = []
+    """The most that every rank can be given without failing the start-up check or starving the system.
+
+    vLLM fills whatever budget it gets, so a reserve keeps memory free only by lowering this.
+    """
+    shares, reserve_bytes = [], footprint.situation.experience.reserve_bytes
     for rank in footprint.ranks:
-        margin_bytes: float = CONTEXT_DOUBT_BYTES + _IDLE_MARGIN_BYTES + rank.overhead.late_bytes
+        margin_bytes: float = CONTEXT_DOUBT_BYTES + _IDLE_MARGIN_BYTES + rank.overhead.late_bytes + reserve_bytes
         if rank.gpu is None or rank.gpu.shared:
             margin_bytes += _SYSTEM_MARGIN_SHARE * rank.total_bytes
         elif rank.gpu.drives_display:
@@ -159,7 +162,7 @@ def _changes(footprint: Footprint, declared: bool) -> Iterator[Change]:
 
 def _more_gpus(footprint: Footprint) -> Iterator[Change]:
     parallel, situation = footprint.settings.parallel, footprint.situation
-    factor = len(usable_gpus(situation, footprint.invocation.env)) // parallel.ranks
+    factor = len(gpus_for(footprint.invocation, situation)) // parallel.ranks
     tensor = next(
         (parallel.tensor * by for by in (2, 4, 8) if by <= factor and _works_on(footprint, parallel.tensor * by)), 0
     )

@@ -54,7 +54,7 @@ class Candidate:
         spare = footprint.layout.spare_blocks
         if not footprint.layout.groups:
             return 0 if footprint.short_of_cache(end) else limit
-        if footprint.too_many_sequences(end) or footprint.short_at_start(end):
+        if footprint.too_many_sequences(end) or footprint.short_at_start(end) or footprint.overflow_bytes(end):
             return 0
         asked = footprint.settings.context
         blocks = (footprint.blocks(end) - spare) // requests + spare
@@ -133,6 +133,8 @@ def _offloaded(tried: list[Candidate], context: int, requests: int) -> Candidate
 
 def _missing_bytes(candidate: Candidate, context: int, requests: int) -> int:
     footprint = candidate.footprint
+    if overflow_bytes := footprint.overflow_bytes(End.LOW):
+        return overflow_bytes
     blocks = requests * footprint.layout.blocks_for(context) + footprint.layout.spare_blocks
     return max(blocks * rank.block_bytes - footprint.kv_bytes(rank, End.LOW) for rank in footprint.ranks)
 

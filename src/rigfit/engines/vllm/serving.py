@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rigfit.checkpoints import Checkpoint
 from rigfit.engines.engine import Situation
 from rigfit.engines.vllm.command import compact_json
-from rigfit.engines.vllm.devices import STRIX_HALO_ENVIRONMENT, lacks_bfloat16
+from rigfit.engines.vllm.devices import STRIX_HALO_ENVIRONMENT, lacks_bfloat16, refuses_float16
 from rigfit.engines.vllm.names import accepted
 from rigfit.engines.vllm.settings import model_class
 from rigfit.engines.vllm.versions import rules_of
@@ -16,6 +16,7 @@ from rigfit.hardware import Gpu
 from rigfit.wishes import Speculation
 
 FAST_LOADERS = ("instanttensor", "fastsafetensors")  # each is both a package and a --load-format
+_USUAL_SHARD_BYTES = 5e9
 
 # By model type: the reasoning parser and the tool parser, as in vllm-project/recipes and the parsers' own docstrings.
 _PARSERS = (
@@ -68,15 +69,26 @@ def serving_choices(situation: Situation, speculation: Speculation | None) -> It
 
 
 def hardware_choices(gpus: Sequence[Gpu], situation: Situation) -> Iterator[Choice]:
-    build = situation.build
     if old := next(filter(lacks_bfloat16, gpus), None):
-        yield Choice({"--dtype": "half"}, f"{old.name} has no bfloat16, so the model runs in float16.")
+        dtype, name = ("float32", "float32") if refuses_float16(situation.checkpoint) else ("half", "float16")
+        yield Choice({"--dtype": dtype}, f"{old.name} has no bfloat16, so the model runs in {name}.")
     if any(gpu.gfx in ("gfx1150", "gfx1151") for gpu in gpus):
         reason = "On this Radeon, AITER's kernels and HIP graphs are off, and known hangs in loading are worked around."
         yield Choice({"--enforce-eager": ""}, reason, STRIX_HALO_ENVIRONMENT)
-    loader = next((name for name in FAST_LOADERS if name in build.packages & accepted(build, "loader")), None)
-    if loader and gpus and all(gpu.vendor == "nvidia" and not gpu.shared for gpu in gpus):
+    if loader := _fast_loader(gpus, situation):
         yield Choice({"--load-format": loader}, f"{loader} is installed, and loads the weights faster.")
+
+
+def _fast_loader(gpus: Sequence[Gpu], situation: Situation) -> str | None:
+    """fastsafetensors copies a whole file to each card, beside the weights (model_loader/weight_utils.py)."""
+    if not gpus or any(gpu.vendor != "nvidia" or gpu.shared for gpu in gpus):
+        return None
+    build, weights_bytes = situation.build, situation.checkpoint.weights.total_bytes
+    room_bytes = min(gpu.memory_bytes - gpu.held_bytes for gpu in gpus) - weights_bytes / len(gpus)
+    possible = build.packages & accepted(build, "loader")
+    if room_bytes < min(weights_bytes, _USUAL_SHARD_BYTES):
+        possible -= {"fastsafetensors"}
+    return next((name for name in FAST_LOADERS if name in possible), None)
 
 
 def _parsers(checkpoint: Checkpoint) -> tuple[str | None, str | None]:

@@ -2,17 +2,18 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 from rigfit.checkpoints import Checkpoint
 from rigfit.engines.engine import Invocation, Situation
 from rigfit.engines.flags import Arguments
-from rigfit.engines.vllm.command import flag_table, json_flag, speculative_config, switch
-from rigfit.engines.vllm.devices import default_batch, usable_gpus
+from rigfit.engines.vllm.command import flag_table, json_flag, optimization_level, speculative_config, switch
+from rigfit.engines.vllm.devices import default_batch, gpus_for, lacks_bfloat16, refuses_float16
 from rigfit.engines.vllm.versions import rules_of
 from rigfit.errors import RigfitError
+from rigfit.hardware import Gpu
 from rigfit.memory import GIB
 
 _KV_ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
@@ -45,6 +46,7 @@ class Settings:
     extensible: bool
     sequences: int
     batch_tokens: int
+    whole_prompt_tokens: int  # that a batch must hold where prompts are not read in chunks; else 0
     block_tokens: int
     kv_element_bytes: int
     state_element_bytes: int | None  # None: as the checkpoint declares
@@ -76,15 +78,16 @@ def read_settings(invocation: Invocation, situation: Situation) -> Settings:
     """Raises RigfitError for a value that vLLM would refuse, or whose memory is not known."""
     arguments, env = flag_table().read(invocation.args), invocation.env
     rules, checkpoint = rules_of(situation.build.version), situation.checkpoint
-    gpus = usable_gpus(situation, env)
-    context = _context(arguments, checkpoint.shape.context_limit)
-    default_batch_tokens, default_sequences = default_batch(gpus[0] if gpus else None)
-    if switch(arguments, "--enable-chunked-prefill") is False and context != "auto":
-        default_batch_tokens = max(default_batch_tokens, context)
-    batch_tokens = _count(arguments, "--max-num-batched-tokens") or default_batch_tokens
+    gpus = gpus_for(invocation, situation)
+    limit = checkpoint.shape.context_limit
+    context = _context(arguments, limit)
+    whole_prompt_tokens = 0 if _reads_in_chunks(arguments, situation) else limit if context == "auto" else context
+    factor = 2 if arguments.value("--performance-mode") == "throughput" else 1
+    default_batch_tokens, default_sequences = (factor * size for size in default_batch(gpus[0] if gpus else None))
+    batch_tokens = _count(arguments, "--max-num-batched-tokens") or max(default_batch_tokens, whole_prompt_tokens)
     sequences = _count(arguments, "--max-num-seqs") or min(default_sequences, batch_tokens)
     method, draft_tokens = _speculation(arguments, situation)
-    float32 = arguments.value("--dtype") in ("float", "float32")
+    float32 = _is_float32(arguments, checkpoint, gpus)
     kv_bytes = _count(arguments, "--kv-cache-memory-bytes") if gpus else _cpu_kv_bytes(arguments, env)
     block_count = _count(arguments, "--num-gpu-blocks-override")
     fixed_pool = kv_bytes or block_count or switch(arguments, "--enable-extensible-kv-cache") is False
@@ -100,6 +103,7 @@ def read_settings(invocation: Invocation, situation: Situation) -> Settings:
         extensible=extensible,
         sequences=sequences,
         batch_tokens=batch_tokens,
+        whole_prompt_tokens=whole_prompt_tokens,
         block_tokens=_count(arguments, "--block-size") or (rules.block_tokens if gpus else _CPU_BLOCK_TOKENS),
         kv_element_bytes=_kv_element_bytes(arguments, 1 if checkpoint.quantization.fp8_kv else 4 if float32 else 2),
         state_element_bytes=_STATE_ELEMENT_BYTES.get(arguments.value("--mamba-ssm-cache-dtype") or ""),
@@ -110,7 +114,7 @@ def read_settings(invocation: Invocation, situation: Situation) -> Settings:
         asynchronous=switch(arguments, "--async-scheduling") is not False,
         graph_tokens=_graph_tokens(arguments, sequences * (1 + draft_tokens)) if gpus else 0,
         graphs_in_budget=extensible or (rules.graphs_in_budget if estimate is None else estimate != "0"),
-        vision=_takes_images(arguments) and _is_multimodal(checkpoint),
+        vision=_takes_images(arguments, checkpoint) and _is_multimodal(checkpoint),
         method=method,
         draft_tokens=draft_tokens,
         quantization=arguments.value("--quantization"),
@@ -143,6 +147,21 @@ def _context(arguments: Arguments, limit: int) -> int | Literal["auto"]:
     if (arguments.value("--max-model-len") or "").lower() in ("auto", "-1"):
         return "auto"
     return _count(arguments, "--max-model-len") or limit
+
+
+def _reads_in_chunks(arguments: Arguments, situation: Situation) -> bool:
+    """An encoder attends both ways, and so needs its whole input at once (config/model.py)."""
+    asked = switch(arguments, "--enable-chunked-prefill")
+    if situation.checkpoint.shape.encoder:
+        return bool(asked)
+    return asked is not False or not rules_of(situation.build.version).chunking_is_optional
+
+
+def _is_float32(arguments: Arguments, checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> bool:
+    """Left to itself, vLLM falls back on float32 where neither 16-bit type will do (config/model.py)."""
+    dtype = arguments.value("--dtype") or "auto"
+    cornered = refuses_float16(checkpoint) and any(map(lacks_bfloat16, gpus[:1]))
+    return dtype in ("float", "float32") or (dtype == "auto" and cornered)
 
 
 def _parallelism(arguments: Arguments) -> Parallelism:
@@ -191,10 +210,14 @@ def _cpu_kv_bytes(arguments: Arguments, env: Mapping[str, str]) -> int | None:
 
 def _graph_tokens(arguments: Arguments, decode_tokens: int) -> int:
     """config/vllm.py, `_set_cudagraph_sizes`."""
-    mode = json_flag(arguments, "--compilation-config").get("cudagraph_mode")
+    config = json_flag(arguments, "--compilation-config")
+    mode = config.get("cudagraph_mode", "NONE" if optimization_level(arguments) == "0" else None)
     if switch(arguments, "--enforce-eager") or mode in ("NONE", "none", 0):
         return 0
-    return _count(arguments, "--max-cudagraph-capture-size") or min(2 * decode_tokens, 512)
+    listed = arguments.value("--cudagraph-capture-sizes") or config.get("cudagraph_capture_sizes")
+    sizes = re.findall(r"\d{1,6}", str(listed or config.get("max_cudagraph_capture_size")), re.ASCII)
+    largest = _count(arguments, "--max-cudagraph-capture-size") or max(map(int, sizes), default=0)
+    return largest or min(2 * decode_tokens, 512)
 
 
 def _is_multimodal(checkpoint: Checkpoint) -> bool:
@@ -202,9 +225,11 @@ def _is_multimodal(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.weights.vision_bytes) or "text_config" in checkpoint.settings
 
 
-def _takes_images(arguments: Arguments) -> bool:
+def _takes_images(arguments: Arguments, checkpoint: Checkpoint) -> bool:
+    """The tower is left out only when every kind of input that uses it is limited to none."""
     limits = json_flag(arguments, "--limit-mm-per-prompt")
-    return not switch(arguments, "--language-model-only") and (limits.get("image") != 0 or bool(limits.get("video")))
+    videos = limits.get("video", "video_token_id" in checkpoint.settings)
+    return not switch(arguments, "--language-model-only") and (limits.get("image") != 0 or bool(videos))
 
 
 def _offloaded_layer_share(arguments: Arguments) -> float:

@@ -18,6 +18,7 @@ class Rules:
     utilization: float = 0.9  # config/cache.py
     block_tokens: int = 16
     group_ratio: float = 1.0  # layer counts closer than this share one group size
+    chunking_is_optional: bool = False  # --no-enable-chunked-prefill is obeyed
     auto_fit: bool = False  # --max-model-len auto
     aligned_states: bool = False  # prefix caching keeps two recurrent states, not one for every block
     mamba_keeps_all_states: bool = True  # though Mamba models go on keeping one for every block
@@ -30,6 +31,7 @@ class Rules:
     batches_in_flight: bool = False  # a window must hold every batch that is in flight, not just one
     spare_blocks: int = 0
     prefill_checkpoints: frozenset[str] = frozenset()  # kinds of layer that keep one more state, for prefix caching
+    opposites: bool = False  # each --enable-x has a --disable-x, and the other way round
     extensible: bool = False  # the pool is sized after warm-up, and may take the whole card
     windowed_drafts_size_groups: bool = True
     speculation: frozenset[str] = frozenset({"ngram", "eagle3"})
@@ -39,6 +41,7 @@ _SPECULATION_0_11 = frozenset({"ngram", "eagle3", "mtp"})
 _CHANGES: tuple[tuple[Release, dict[str, Any]], ...] = (
     ((0, 11, 0), {"speculation": _SPECULATION_0_11}),  # config/speculative.py, as for the later methods
     ((0, 12, 0), {"group_ratio": 1.25}),  # v1/core/kv_cache_utils.py
+    ((0, 12, 0), {"chunking_is_optional": True}),  # engine/arg_utils.py
     ((0, 14, 0), {"auto_fit": True}),  # v1/core/kv_cache_utils.py
     ((0, 15, 0), {"aligned_states": True, "block_within_batch": True}),  # v1/kv_cache_interface.py, config/vllm.py
     ((0, 15, 0), {"speculation": _SPECULATION_0_11 | {"draft"}}),
@@ -55,6 +58,7 @@ _CHANGES: tuple[tuple[Release, dict[str, Any]], ...] = (
     ((0, 32, 0), {"mamba_keeps_all_states": False}),  # model_executor/models/config.py
     ((0, 32, 0), {"prefill_checkpoints": frozenset({"mamba2"})}),  # model_executor/layers/mamba/mamba_mixer2.py
     ((0, 33, 0), {"prefill_checkpoints": frozenset({"mamba2", "gdn"})}),  # .../mamba/gdn/qwen_gdn_linear_attn.py
+    ((0, 33, 0), {"opposites": True}),  # utils/argparse_utils.py
     ((0, 34, 0), {"extensible": True, "block_tokens": 64}),  # v1/worker/extensible_kv_cache.py, config/cache.py
     ((0, 35, 0), {"windowed_drafts_size_groups": False}),  # v1/core/kv_cache_planning.py
 )
