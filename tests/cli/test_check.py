@@ -84,6 +84,11 @@ def test_the_version_is_the_stated_one_else_the_pinned_else_the_newest_with_a_no
     assert {entry["engine_version"] for entry in stated["models"].values()} == {"0.20.2"}
 
 
+def test_a_pin_that_names_no_release_spoils_nothing(check, tmp_path):
+    outcome = check({"m": {"cmd": f"uvx vllm@0.1.dev7 serve {config_folder(tmp_path / 'm', 'tiny')} --port ${{PORT}}"}})
+    assert (outcome.status, outcome.json["models"]["m"]["fit"]["verdict"]) == (0, "fits")
+
+
 def test_a_projector_counts_only_when_the_command_loads_it(check, tmp_path):
     model, projector = llama_gguf(tmp_path / "m.gguf"), projector_gguf(tmp_path / "mmproj-m.gguf", GIB)
     command = f"llama-server -m {model} -c 4096 --port ${{PORT}}"

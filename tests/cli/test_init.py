@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from rigfit.config import load_config
@@ -38,6 +41,16 @@ def test_what_cannot_be_served_becomes_a_comment_with_the_reason(tmp_path):
     assert list(report["models"]) == list(load_config(tmp_path / "config.yaml").models) == ["good"]
     assert "only drafts" in report["left_out"][str(tmp_path / "draft.gguf")]
     assert all(f"# {name}:" in report["text"] for name in ("huge", "draft", "cut"))
+
+
+@pytest.mark.parametrize("name", ["${price}.gguf", os.fsdecode(b"caf\xe9.gguf"), "line\u2028break.gguf"])
+def test_a_name_that_a_config_cannot_hold_does_not_spoil_the_file(tmp_path, name):
+    tiny_gguf(tmp_path / "good.gguf")
+    tiny_gguf(tmp_path / name)
+    assert rigfit("init", ".", *OPTIONS).status == 0
+    entries = load_config(tmp_path / "config.yaml").models
+    assert "good" in entries
+    assert all(Path(entry.wish.candidates[0]).exists() for entry in entries.values())
 
 
 def test_with_no_models_the_config_still_works(tmp_path):

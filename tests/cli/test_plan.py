@@ -175,3 +175,9 @@ def test_without_a_gpu_a_model_that_cannot_be_converted_says_why_vllm_is_not_use
     assert outcome.status == 1
     assert "GGUF" in outcome.err
     assert "no GPU" in outcome.err
+
+
+def test_safetensors_that_are_kept_off_the_gpu_go_to_llama_cpp(tmp_path):
+    folder = config_folder(tmp_path / "m", "tiny")
+    plans = [best_plan(folder, "--hardware", "RTX 3090 + 8GiB RAM", "--devices", name) for name in ("gpu0", "cpu")]
+    assert [plan["engine"] for plan in plans] == ["vllm", "llama.cpp"]

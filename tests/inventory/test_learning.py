@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 from dataclasses import replace
 
@@ -6,11 +7,11 @@ import pytest
 
 from rigfit.config import parse_config, with_port
 from rigfit.engines import ENGINES
-from rigfit.hardware import describe
+from rigfit.hardware import describe, visible_gpus
 from rigfit.inventory import Inventory
 from rigfit.memory import GIB, MIB
 from rigfit.progress import unreported
-from tests.support.checkpoints import llama_gguf, tiny_gguf
+from tests.support.checkpoints import config_folder, llama_gguf, tiny_gguf
 from tests.support.commands import value_of
 from tests.support.gateway import free_port
 from tests.support.real_engine import llama_server
@@ -146,6 +147,31 @@ def test_running_out_of_memory_lowers_an_automatic_context_and_that_is_remembere
     assert any("from 32,768 to 8,192" in finding.message for finding in later.findings)
 
 
+def test_vllm_is_not_retried_with_the_command_that_ran_out_of_memory(tmp_path):
+    inventory, entry = setup({"model": config_folder(tmp_path / "llama", "llama-3.1-8b"), "context": "max"})
+    budgets = []
+    for _ in range(3):
+        plan = inventory.plan(entry)
+        budgets.append(float(value_of(plan.launch.argv, "--gpu-memory-utilization")))
+        inventory.learn_from_failure(entry, plan.launch, ["(EngineCore pid=5) CUDA out of memory."])
+    assert budgets[0] > budgets[1] > budgets[2]
+    assert plan.has("lowered-after-out-of-memory")
+
+
+def test_a_command_that_worked_is_kept_under_another_path(model):
+    launched(*setup({"model": model}, engines={"llama.cpp": {"version": "9222", "env": ["PATH=/shell"]}}))
+    inventory, entry = setup({"model": model}, engines={"llama.cpp": {"version": "9222", "env": ["PATH=/service"]}})
+    plan = inventory.plan(entry)
+    assert (plan.proven, "PATH=/service" in plan.launch.env) == (True, True)
+
+
+def test_a_written_vllm_is_stopped_and_never_put_to_sleep(tmp_path):
+    command = f"vllm serve {config_folder(tmp_path / 'tiny', 'tiny')} --enable-sleep-mode --port ${{PORT}}"
+    inventory, entry = setup({"cmd": command, "env": ["VLLM_SERVER_DEV_MODE=1"]})
+    plan = inventory.plan(entry)
+    assert (plan.fit.verdict, plan.launch.sleeping_claim) == ("fits", None)
+
+
 def test_what_the_operator_wrote_survives_running_out_of_memory(model):
     for settings in ({"model": model, "context": 20480}, {"cmd": f"llama-server -m {model} -c 20480 --port ${{PORT}}"}):
         inventory, entry = setup(settings)
@@ -193,6 +219,22 @@ def test_a_declared_model_stays_within_the_gpus_that_its_environment_shows(model
     plan = inventory.plan(entry)
     assert (plan.gpus, plan.alternatives) == (("gpu2",), ())
     assert {"CUDA_VISIBLE_DEVICES=2", "MINE=1"} <= set(plan.launch.env)
+
+
+@pytest.mark.parametrize("variable", ["ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"])
+@pytest.mark.parametrize("inherited", [False, True])
+def test_on_amd_the_other_variables_agree_with_the_choice_of_cards(model, variable, inherited, monkeypatch):
+    if inherited:
+        monkeypatch.setenv(variable, "1,2")
+    entry = setup({"model": model, "env": [] if inherited else [f"{variable}=1,2"]})[1]
+    machine = replace(describe("3x RX 7900 XTX + 64GiB RAM"), probed=True)
+    plan = Inventory(hardware=machine, engine_versions={"llama.cpp": "9222"}, elsewhere=True).plan(entry)
+    seen = []
+    for launch in (plan.launch, *plan.alternatives):
+        env = {**os.environ, **dict(setting.split("=", 1) for setting in launch.env)}
+        assert env.get("CUDA_VISIBLE_DEVICES") in (None, env["HIP_VISIBLE_DEVICES"])  # or vLLM refuses to start
+        seen += [gpu.pool for gpu in visible_gpus(machine, env)]
+    assert seen == ["gpu1", "gpu2"]
 
 
 def test_conversations_are_never_shared_across_checkpoints_or_layouts(model, tmp_path, rigfit_home):

@@ -27,6 +27,7 @@ from tests.support.outside import PUBLIC_DATA, needs_public_data
         ("nvfp4", "RX 7900 XTX", "emulated"),
         ("mxfp4", "RTX 2080 Ti", "unsupported"),
         ("int4", "Tesla P40", "unsupported"),
+        ("f16", "V100", "unknown"),
         ("unknown", "RTX 3090", "unknown"),
         ("fp8", "24GB GPU", "unknown"),
     ],

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from rigfit.engines import ENGINES
@@ -64,7 +65,8 @@ class Builds:
         if engine.kind in self._stated:
             return self._stated[engine.kind], []
         if pinned := command.unwrapped.pins.get(engine.kind):
-            return engine.assume(pinned), []
+            with suppress(UsageError):  # a development build's number names no release
+                return engine.assume(pinned), []
         program = invocation.program
         if program and "/" in program[0] and invocation.image is None:
             program = (command.unwrapped.host_path(program[0]) or program[0], *program[1:])

@@ -55,24 +55,25 @@ def gather(reference: str, wish: Wish, shelf: Shelf, builds: Builds, machine: Ma
             f"{reference} only drafts for another model ({checkpoint.draft.method}), and cannot answer by itself.",
             "Name it as that model's draft.",
         )
-    supply = builds.supply(wish.engine or _default_engine(checkpoint, builds, machine), machine)
+    supply = builds.supply(wish.engine or _default_engine(checkpoint, wish, builds, machine), machine)
     draft = shelf.read(wish.speculation.draft) if wish.speculation and wish.speculation.draft else None
     try:
         return Candidate(supply, _material(checkpoint, supply), _material(draft, supply) if draft else None)
     except RigfitError as failure:
         if wish.engine or checkpoint.format == "gguf" or supply.choice.kind == _FOR_SAFETENSORS:
             raise
-        passed_over = "vLLM was passed over, because the machine has no GPU that it supports; --hardware names another."
+        passed_over = "vLLM was passed over, because this model has no GPU that it supports; --hardware names another."
         raise RigfitError(failure.cause, f"{failure.remedy}\n{passed_over}") from failure
 
 
-def _default_engine(checkpoint: Checkpoint, builds: Builds, machine: Machine) -> str:
+def _default_engine(checkpoint: Checkpoint, wish: Wish, builds: Builds, machine: Machine) -> str:
     """Safetensors go to vLLM wherever it has a GPU to run on, or the operator has set it up; all else to llama.cpp."""
     if checkpoint.format == "gguf":
         return _EVERYWHERE
     suitable = any(
         format_support(_FOR_SAFETENSORS, "f16", [gpu]) == "native" or (family_of(gpu) is None and not gpu.catalogued)
         for gpu in machine.gpus
+        if not wish.devices or gpu.pool in wish.devices
     )
     return _FOR_SAFETENSORS if suitable or builds.is_configured(_FOR_SAFETENSORS) else _EVERYWHERE
 

@@ -47,6 +47,8 @@ def why_left_out(plan: Plan) -> str | None:
     causes = [finding.message for finding in plan.findings if finding.severity == "error" or plan.fit is None]
     if plan.facts and not plan.facts.has_weights:
         causes.append("Its folder has config.json, but not the weights.")
+    if re.search(r"\$\{|[\ud800-\udfff]", plan.reference or ""):
+        causes.append("Its name has `${` or is not UTF-8, so a config cannot hold it. Rename it.")
     return causes[0] if causes else None
 
 
@@ -62,13 +64,16 @@ def _block(plan: Plan) -> str:
     lines = [f"{_scalar(plan.model)}:", f"  model: {_scalar(plan.reference or '')}"]
     comment = why_left_out(plan)
     if comment:
-        lines = [f"# {line}" for line in lines]
+        lines = [f"# {_printable(line)}" for line in lines]
     elif plan.facts and plan.fit:
         context = f", {plan.fit.context:,} tokens of context" if plan.fit.context else ""
         comment = f"{plan.facts.quantization}, {format_size(plan.facts.size_bytes)}, under {plan.engine}{context}"
-    printable = "".join(sign if sign.isprintable() else " " for sign in comment or "")
-    remarks = [f"# {line}" for line in textwrap.wrap(printable, 96, break_long_words=False, break_on_hyphens=False)]
-    return "".join(f"  {line}\n" for line in (*remarks, *lines))
+    remarks = textwrap.wrap(_printable(comment or ""), 96, break_long_words=False, break_on_hyphens=False)
+    return "".join(f"  {line}\n" for line in (*(f"# {remark}" for remark in remarks), *lines))
+
+
+def _printable(text: str) -> str:
+    return "".join(sign if sign.isprintable() else " " for sign in text)
 
 
 def _scalar(text: str) -> str:

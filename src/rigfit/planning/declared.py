@@ -12,7 +12,7 @@ from rigfit.memory import GIB, MIB, RAM, Observation, format_size
 from rigfit.planning.advice import offloaded_bytes
 from rigfit.planning.assembly import assemble, with_findings
 from rigfit.planning.commands import as_mapping, as_settings, subject_of
-from rigfit.planning.devices import alternatives, is_device_setting
+from rigfit.planning.devices import alternatives, is_device_setting, selecting
 from rigfit.planning.experience import (
     Appraisal,
     appraise,
@@ -59,8 +59,9 @@ def goal_key(entry: Entry, situation: Situation, conversations_root: str | None)
     machine, build = situation.machine, situation.build
     devices = devices_key(machine, [gpu.pool for gpu in machine.gpus]), machine.ram.total_bytes // GIB
     asked = entry.wish, entry.id, entry.aliases, entry.env, conversations_root
+    env = tuple(setting for setting in build.env if not setting.startswith("PATH="))  # a shell's is not a service's
     return digest(
-        asked, build.identity, build.command, build.env, situation.checkpoint.path, checkpoint_key(situation), devices
+        asked, build.identity, build.command, env, situation.checkpoint.path, checkpoint_key(situation), devices
     )
 
 
@@ -76,14 +77,17 @@ def plan_declared(
     def appraised(attempt: Attempt) -> Appraisal:
         return appraise(entry.id, subject_of(engine, attempt.argv, attempt.env, situation), past.observations)
 
-    choice = attempts[-1] if attempts and attempts[-1].worked else None
+    choice = None
+    if attempts and attempts[-1].worked:
+        choice = replace(attempts[-1], env=_environment(entry, situation, attempts[-1].env))
     appraisal = appraised(choice) if choice else None
     if choice is None or appraisal is None or not _worth_keeping(appraisal, past.observations):
         failures = [attempt for attempt in attempts if not attempt.worked]
         proposal, lowered = _propose(engine, goal, situation, past.observations, failures)
         folder = _conversations_dir(conversations_root or "", entry.id, situation, proposal)
         argv = [word.replace(_UNDECIDED, folder) for word in proposal.argv]
-        choice = Attempt(key, False, argv, _environment(entry, situation, proposal), None, proposal.reasons, lowered)
+        env = _environment(entry, situation, proposal.env)
+        choice = Attempt(key, False, argv, env, None, proposal.reasons, lowered)
         appraisal = _with_findings_of(proposal, appraised(choice))
 
     plan = assemble(entry.id, choice.argv, choice.env, appraisal, wish.concurrency)
@@ -112,11 +116,12 @@ def _conversations_dir(root: str, model: str, situation: Situation, proposal: Pr
     return posixpath.join(root, re.sub(r"[^A-Za-z0-9_-]+", "-", model)[:48] + "-" + layout)
 
 
-def _environment(entry: Entry, situation: Situation, proposal: Proposal) -> tuple[str, ...]:
+def _environment(entry: Entry, situation: Situation, proposed: Sequence[str]) -> tuple[str, ...]:
     """The operator's settings win. Their choice of devices has already narrowed the proposal's own."""
-    chosen = as_mapping(proposal.env)
+    chosen = as_mapping(proposed)
     devices = {name: value for name, value in chosen.items() if is_device_setting(name)}
-    return as_settings({**chosen, **as_mapping((*situation.build.env, *entry.env)), **devices})
+    given = as_mapping((*situation.build.env, *entry.env))
+    return as_settings(selecting({**chosen, **given}, devices, situation.machine))
 
 
 def _with_findings_of(proposal: Proposal, appraisal: Appraisal) -> Appraisal:

@@ -14,7 +14,33 @@ _MOST_ALTERNATIVES = 70  # every choice of four cards among eight
 
 
 def is_device_setting(name: str) -> bool:
-    return name.endswith("_VISIBLE_DEVICES") or name == "CUDA_DEVICE_ORDER"
+    return name.endswith("_VISIBLE_DEVICES") or name in (
+        "CUDA_DEVICE_ORDER",
+        "ZE_AFFINITY_MASK",
+        "ONEAPI_DEVICE_SELECTOR",
+    )
+
+
+def overlapping(env: Mapping[str, str], machine: Machine) -> tuple[str, ...]:
+    """The settings in `env` that `selecting` may have to replace."""
+    names = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES") if any(gpu.vendor == "amd" for gpu in machine.gpus) else ()
+    return as_settings({name: env[name] for name in names if name in env})
+
+
+def selecting(env: Mapping[str, str], chosen: Mapping[str, str], machine: Machine) -> dict[str, str]:
+    """`env` with a choice of devices, and with AMD's other two variables out of its way where they are set.
+
+    HIP counts within what ROCr lets through, and vLLM refuses a CUDA list that is not HIP's (platforms/rocm.py).
+    """
+    merged = {**env, **chosen}
+    if "HIP_VISIBLE_DEVICES" in chosen:
+        last = max((gpu.index for gpu in machine.gpus if gpu.vendor == "amd"), default=0)
+        agreeing = {
+            "CUDA_VISIBLE_DEVICES": chosen["HIP_VISIBLE_DEVICES"],
+            "ROCR_VISIBLE_DEVICES": ",".join(map(str, range(last + 1))),
+        }
+        merged |= {name: value for name, value in agreeing.items() if name in env}
+    return merged
 
 
 def narrowed(machine: Machine, devices: Sequence[str], env: Mapping[str, str]) -> Machine:
@@ -41,7 +67,8 @@ def alternatives(launch: Launch, appraisal: Appraisal) -> tuple[Launch, ...]:
         has_room = all(claim.get(pool, 0) <= other.memory_bytes - other.held_bytes for pool, other in moves.items())
         if {other.pool for other in others} == set(moves) or not has_room:
             continue
-        env = as_settings(as_mapping((*launch.env, *engine.select_devices(others, situation.build))))
+        chosen = as_mapping(engine.select_devices(others, situation.build))
+        env = as_settings(selecting(as_mapping(launch.env), chosen, situation.machine))
         sleeping = _moved(launch.sleeping_claim, moves) if launch.sleeping_claim is not None else None
         found.append(replace(launch, env=env, claim=_moved(claim, moves), sleeping_claim=sleeping))
         if len(found) == _MOST_ALTERNATIVES:

@@ -2,6 +2,7 @@
 
 The table is a reading of the kernel lists and capability gates in vLLM 0.33.0 (model_executor/kernels/linear,
 layers/quantization, layers/fused_moe) and in llama.cpp f5e6915c2 (ggml/src). No cell was measured on a GPU.
+Volta is unknown because vLLM's guide asked for capability 7.0 at release 0.11, and asks for 7.5 at 0.21.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,9 +31,9 @@ _CELLS: Mapping[str, Support] = {"N": "native", "W": "weight-only", "E": "emulat
 # fmt: off
 _ROWS = {
     #                            Pas Vol Tur Amp Ada Hop Bla RD3 RD4 CD2 CD3 CD4 App CPU
-    ("vllm", "f32"):            "-   N   N   N   N   N   N   N   N   N   N   N   ?   N",
-    ("vllm", "f16"):            "-   N   N   N   N   N   N   N   N   N   N   N   ?   N",
-    ("vllm", "bf16"):           "-   N   N   N   N   N   N   N   N   N   N   N   ?   N",  # as FP16 before Ampere
+    ("vllm", "f32"):            "-   ?   N   N   N   N   N   N   N   N   N   N   ?   N",
+    ("vllm", "f16"):            "-   ?   N   N   N   N   N   N   N   N   N   N   ?   N",
+    ("vllm", "bf16"):           "-   ?   N   N   N   N   N   N   N   N   N   N   ?   N",  # as FP16 before Ampere
     ("vllm", "fp8"):            "-   -   W   W   N   N   N   E   N   E   N   N   ?   W",
     ("vllm", "fp8-block"):      "-   -   W   W   W   N   N   E   E   E   N   N   ?   W",  # Ada tries Marlin first
     ("vllm", "int8"):           "-   -   N   N   N   N   ?   E   E   N   N   N   ?   N",

@@ -15,7 +15,9 @@ from rigfit.planning.plan import Plan
 _GROWTH = 1.1
 """A program is measured as it becomes ready, and grows once it serves."""
 
-_PREDICTED_ONLY = frozenset({"does-not-fit", "memory-held-by-others", "lower-confidence", "overhead-corrected"})
+_PREDICTED_ONLY = frozenset(
+    {"does-not-fit", "tight-fit", "memory-held-by-others", "lower-confidence", "overhead-corrected"}
+)
 
 
 def opaque_key(entry: Entry, machine: Machine) -> LaunchKey:

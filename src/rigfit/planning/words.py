@@ -60,7 +60,8 @@ def _filled(pieces: Sequence[str], width: int, hang: str = "") -> list[str]:
 
 def architecture_words(facts: ModelFacts) -> str:
     count = facts.parameters
-    size = f"{count / 1e9:.3g}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
+    unit, letter = (1e12, "T") if count >= 999.5e9 else (1e9, "B")
+    size = f"{count / unit:.3g}{letter}" if count >= 1e9 else f"{count / 1e6:.0f}M"
     return f"{facts.architecture} {size}" if count else facts.architecture
 
 

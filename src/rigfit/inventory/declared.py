@@ -1,0 +1,120 @@
+"""Entries with a `model:`: a plan for each candidate, and the fetching of what the best one lacks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from rigfit.checkpoints import convert, download
+from rigfit.config.values import Entry
+from rigfit.engines.engine import Situation
+from rigfit.errors import RigfitError, UsageError
+from rigfit.findings import error, warning
+from rigfit.hardware import Machine
+from rigfit.inventory.candidates import Candidate, gather
+from rigfit.inventory.sources import Sources, files_of, sentence
+from rigfit.memory import Launch
+from rigfit.planning import Plan
+from rigfit.planning.assembly import with_findings
+from rigfit.planning.commands import Subject, subject_of
+from rigfit.planning.declared import Attempt, goal_key, plan_declared
+from rigfit.planning.devices import narrowed, overlapping
+from rigfit.planning.experience import predict
+from rigfit.planning.ranking import rank
+from rigfit.planning.span import join, plan_span
+from rigfit.progress import Report
+from rigfit.wishes import Wish
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    plan: Plan
+    gathered: Candidate | RigfitError
+
+    def candidate(self) -> Candidate:
+        """Raises why it could not be planned."""
+        if isinstance(self.gathered, RigfitError):
+            raise self.gathered
+        return self.gathered
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredModels:
+    sources: Sources
+    other_machines: Mapping[str, Machine]  # by host, for models that span them
+    conversations_root: str | None
+
+    def ranked(self, entry: Entry, wish: Wish) -> list[Outcome]:
+        outcomes = {name: self._outcome(entry, wish, name) for name in self.sources.shelf.expand(wish.candidates)}
+        plans = rank([outcome.plan for outcome in outcomes.values()], wish)
+        return [replace(outcomes[plan.reference or ""], plan=plan) for plan in plans]
+
+    def subject(self, entry: Entry, wish: Wish, launch: Launch | None) -> Subject:
+        outcome = self._outcome_of(entry, wish, launch)
+        candidate, launch = outcome.candidate(), launch or outcome.plan.launch
+        return subject_of(candidate.supply.engine, launch.argv, launch.env, self._situation(entry, wish, candidate))
+
+    def attempt(self, entry: Entry, launch: Launch, subject: Subject, worked: bool) -> Attempt | None:
+        if entry.wish is None:
+            return None
+        plan = self._outcome_of(entry, entry.wish, launch).plan
+        goal = goal_key(self._with_inherited(entry), subject.situation, self.conversations_root)
+        attempt = Attempt(goal, worked, launch.argv, launch.env, predict(subject).fit.context)
+        if plan.launch.argv == launch.argv:  # it may have run as an alternative, on other cards than the reasons name
+            lowered = next((f.message for f in plan.findings if f.code == "lowered-after-out-of-memory"), None)
+            attempt = replace(attempt, env=plan.launch.env, reasons=plan.reasons, lowered=lowered)
+        return attempt
+
+    def fetch_next(self, candidate: Candidate, report: Report) -> bool:
+        """One thing at a time, because each may change the plan: a real build may accept other flags."""
+        if not candidate.supply.present:
+            self.sources.builds.install(candidate.supply, self.sources.machine, report)
+            return True
+        for material in (material for material in candidate.materials if material.missing):
+            if material.source.path is None:
+                self.sources.shelf.remember(download(material.source, report))
+            else:
+                convert(material.source, report)
+            return True
+        return False
+
+    def _outcome(self, entry: Entry, wish: Wish, reference: str) -> Outcome:
+        sources = self.sources
+        try:
+            candidate = gather(reference, wish, sources.shelf, sources.builds, sources.machine)
+            situation, supply = self._situation(entry, wish, candidate), candidate.supply
+            if entry.span:
+                plan = plan_span(entry, wish, supply.engine, situation, join(self._spanned(entry)))
+            else:
+                past, root = sources.records.past(entry.id), self.conversations_root
+                plan = plan_declared(self._with_inherited(entry), wish, supply.engine, situation, past, root)
+        except RigfitError as failure:
+            is_wrong = isinstance(failure, UsageError)
+            finding = error("impossible-setting", sentence(failure)) if is_wrong else sources.trouble(failure)
+            return Outcome(Plan(entry.id, Launch(()), findings=(finding,), reference=reference), failure)
+        findings = sources.builds.caveats(supply)
+        if supply.trouble and not sources.elsewhere:
+            findings.append(warning("engine-missing", sentence(supply.trouble)))
+        plan = replace(plan, reference=reference, missing=candidate.missing, files=files_of(situation))
+        return Outcome(with_findings(plan, *findings), candidate)
+
+    def _outcome_of(self, entry: Entry, wish: Wish, launch: Launch | None) -> Outcome:
+        """The candidate that a launch ran, which may no longer be the best."""
+        ranked = self.ranked(entry, wish)
+        ran = launch.key.checkpoint if launch and launch.key else None
+        return next((each for each in ranked if (key := each.plan.launch.key) and key.checkpoint == ran), ranked[0])
+
+    def _situation(self, entry: Entry, wish: Wish, candidate: Candidate) -> Situation:
+        environment = self.sources.environment((*candidate.supply.build.env, *entry.env))
+        machine = narrowed(self.sources.machine, wish.devices, environment)
+        draft = candidate.draft.served if candidate.draft else None
+        return Situation(candidate.model.served, machine, candidate.supply.build, draft)
+
+    def _with_inherited(self, entry: Entry) -> Entry:
+        """Inherited variables that would undo the plan's choice of devices count as the entry's own."""
+        inherited = overlapping(self.sources.environment(()), self.sources.machine)
+        return replace(entry, env=(*inherited, *entry.env))
+
+    def _spanned(self, entry: Entry) -> dict[str, Machine]:
+        if unknown := [host for host in entry.span[1:] if host not in self.other_machines]:
+            remedy = "A running gateway asks it. For `rigfit check`, give that host a `hardware:` key."
+            raise RigfitError(f"{entry.id} spans {unknown[0]}, whose hardware is not known.", remedy)
+        return {entry.span[0]: self.sources.machine, **{host: self.other_machines[host] for host in entry.span[1:]}}

@@ -1,0 +1,72 @@
+"""What planning on one host draws on: the machine, the checkpoints, the engines and the records."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from rigfit.checkpoints import MissingModel
+from rigfit.config.values import Config, Host
+from rigfit.engines.engine import Situation
+from rigfit.errors import RigfitError, UsageError
+from rigfit.findings import Finding, warning
+from rigfit.hardware import Machine, probe
+from rigfit.inventory.builds import Builds
+from rigfit.inventory.records import Records
+from rigfit.inventory.shelf import Shelf
+from rigfit.planning.commands import as_mapping
+from rigfit.planning.devices import is_device_setting
+from rigfit.store.ledger import living_pids
+
+
+class Sources:
+    def __init__(
+        self,
+        config: Config,
+        host: str | None,
+        hardware: Machine | None,
+        offline: bool,
+        engine_versions: Mapping[str, str],
+        elsewhere: bool,
+    ) -> None:
+        if host is not None and host not in config.hosts:
+            raise UsageError(
+                f"The config has no host {host!r}.", f"Its hosts are: {', '.join(config.hosts) or 'none'}."
+            )
+        settings = config.hosts[host] if host else Host()
+        self.host = host
+        self.elsewhere = elsewhere
+        self.shelf = Shelf(offline)
+        self.builds = Builds({**config.engines, **settings.engines}, engine_versions, elsewhere)
+        self.records = Records()
+        self._described = hardware or settings.hardware or config.hardware
+
+    @cached_property
+    def machine(self) -> Machine:
+        return self._described or probe(living_pids())
+
+    def environment(self, settings: Sequence[str]) -> dict[str, str]:
+        """What a process would get. This shell's choice of GPUs says nothing of a described machine."""
+        inherited = {
+            name: value for name, value in os.environ.items() if self.machine.probed or not is_device_setting(name)
+        }
+        return {**inherited, **as_mapping(settings)}
+
+    def trouble(self, failure: RigfitError) -> Finding:
+        if not isinstance(failure, MissingModel):
+            return warning("cannot-plan", sentence(failure))
+        if self.elsewhere:
+            message = f"{failure.cause} If the files are on {self.host}, run `rigfit check` there to see the fit."
+            return warning("model-on-another-host", message)
+        return warning("model-missing", sentence(failure))
+
+
+def sentence(failure: RigfitError) -> str:
+    return " ".join(str(failure).splitlines())
+
+
+def files_of(situation: Situation) -> tuple[str, ...]:
+    checkpoint, build = situation.checkpoint, situation.build
+    program = shutil.which(build.command[0]) if build.command and not build.assumed else None
+    parts = (checkpoint, checkpoint.projector, situation.draft)
+    return tuple(filter(None, (program, *(part.path for part in parts if part))))
