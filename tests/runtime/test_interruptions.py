@@ -1,6 +1,7 @@
 import asyncio
 import signal
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -13,7 +14,7 @@ RAISED = [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit), (sig
 def loop():
     """A shell's background job inherits an ignored SIGINT, and nohup's an ignored SIGHUP."""
     inherited = {number: signal.signal(number, signal.SIG_DFL) for number, _ in RAISED}
-    with InterruptibleLoop() as loop:
+    with suppress(SystemExit), InterruptibleLoop() as loop:  # a SIGTERM is never forgotten
         yield loop
     for number, handler in inherited.items():
         signal.signal(number, handler)
