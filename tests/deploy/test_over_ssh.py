@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import shlex
 import stat
 import subprocess
 import sys
@@ -74,7 +75,7 @@ class Fleet:
 
     @contextmanager
     def deploying(self, until, **changes):
-        """In a process of its own, paused at the line that holds `until`."""
+        """In a process of its own, which has got as far as the line that holds `until`."""
         self.write(**changes)
         argv = [sys.executable, "-m", "rigfit", "deploy", "a", "--config", self.file]
         with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
@@ -121,8 +122,7 @@ def test_a_first_deploy_gives_real_answers_through_both_hosts_and_shows_no_secre
     ], outcome.err
     assert "will not survive a reboot" in outcome.err
     assert all(bare.says_paris(host, model) for host in "ab" for model in ("both", "far"))
-    status = rigfit("status", "--config", bare.file, "--json").json
-    assert [host["state"] for host in status["hosts"]] == ["up", "up"]
+    until(lambda: [h["state"] for h in rigfit("status", "--config", bare.file, "--json").json["hosts"]] == ["up"] * 2)
     assert "llama.cpp" in subprocess.check_output(
         [bare.site("b") / "bin/rigfit", "check", bare.site("b") / "current.yaml"], text=True
     )
@@ -224,12 +224,14 @@ def test_a_bad_model_or_a_dropped_flag_stops_it_before_any_switch(fleet, tmp_pat
     assert fleet.says_paris("a", on="a")
 
 
-def test_a_second_deploy_is_refused_and_a_link_cut_in_mid_switch_reverts(fleet):
-    before, slow = fleet.release("a"), {"cmd": standin.command("--load-seconds", 3), "hosts": ["a"]}
-    with fleet.deploying("trying slow", slow=slow) as first:
+def test_a_second_deploy_is_refused_and_a_link_cut_in_mid_switch_reverts(fleet, tmp_path):
+    gate, before = tmp_path / "gate", fleet.release("a")
+    slow = {"cmd": f"""sh -c 'until [ -e {gate} ]; do sleep 0.1; done; exec "$@"' sh {standin.command()}"""}
+    with fleet.deploying("trying slow", slow=slow | {"hosts": ["a"]}) as first:
         assert "Another deploy" in fleet.deploy("a", both={"context": 1024}).err
         with fleet.hosts["a"].unplugged():
             assert fleet.release("a") != before
+            gate.touch()
             until(lambda: fleet.release("a") == before)
             assert "goes back by itself" in first.stdout.read()
     until(lambda: "slow" not in fleet.client("a").call("GET", "/v1/models")["data"][-1]["id"])
@@ -247,7 +249,27 @@ def test_a_host_killed_in_mid_stream_cuts_that_answer_alone_and_a_deploy_starts_
         stream.read()
     assert fleet.says_paris("b")
     assert fleet.results() == ["started", "unchanged"]
-    assert fleet.says_paris("b", on="a")
+    until(lambda: fleet.says_paris("b", on="a"))
+
+
+def test_a_host_whose_python_was_replaced_while_it_was_off_gets_a_new_release(fleet):
+    fleet.hosts["a"].lose_power()
+    (fleet.site("a") / "good/venv/bin/python").unlink()
+    assert fleet.results("a") == ["deployed"]
+    assert fleet.says_paris("a", on="a")
+
+
+def test_what_the_operators_ssh_config_does_for_sessions_by_hand_is_left_out(fleet, tmp_path, monkeypatch):
+    """rigfit's own options come before the file's."""
+    ssh, _, usual = shlex.split(os.environ["RIGFIT_SSH"])
+    (tmp_path / "config").write_text(f"RemoteCommand tmux attach\nRequestTTY force\nInclude {usual}\n")
+    (tmp_path / "ssh").write_text(f'#!/bin/sh\nexec {ssh} -F {tmp_path}/config "$@"\n')
+    (tmp_path / "ssh").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.delenv("RIGFIT_SSH")
+    assert fleet.results("a") == ["unchanged"]
+    monkeypatch.setenv("RIGFIT_SSH", "ssh -o RemoteCommand=none")
+    assert "Add -T" in fleet.deploy("a").err
 
 
 def test_a_host_that_cannot_be_reached_is_named_with_what_ssh_said(bare, monkeypatch):

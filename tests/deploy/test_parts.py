@@ -1,6 +1,9 @@
+import getpass
 import json
 import os
+import socket
 import subprocess
+import sysconfig
 import tarfile
 from io import BytesIO
 from pathlib import Path
@@ -9,6 +12,7 @@ import psutil
 import pytest
 
 from rigfit.deploy import bundle, service
+from rigfit.deploy.keeper_setup import see_to_keeper
 from rigfit.deploy.site import KEPT_RELEASES, Site
 from rigfit.hardware import describe
 from rigfit.inventory.builds import Builds
@@ -38,11 +42,11 @@ def test_both_units_pass_systemds_own_check_whatever_the_folder_is_called(tmp_pa
 
 @pytest.fixture
 def systemctl(tmp_path, monkeypatch):
-    """A stand-in user manager, which exits with the status given."""
+    """A stand-in user manager and loginctl, each of which notes its call and then runs the script given."""
 
-    def install(status):
-        for name in ("systemctl", "loginctl"):
-            (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@" >> "{tmp_path}/calls"\nexit {status}\n')
+    def install(systemctl, loginctl="exit 1"):
+        for name, script in (("systemctl", systemctl), ("loginctl", loginctl)):
+            (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@" >> "{tmp_path}/calls"\n{script}\n')
             (tmp_path / name).chmod(0o755)
         monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
         monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
@@ -51,20 +55,38 @@ def systemctl(tmp_path, monkeypatch):
     return install
 
 
-def test_a_unit_is_enabled_started_and_made_to_linger(systemctl, tmp_path):
-    calls = systemctl(0)
-    assert service.install(service.Service("rigfit", ("/bin/true",), tmp_path)) == []
-    assert (tmp_path / "systemd/user/rigfit.service").exists()
-    assert [line.split()[2] for line in calls.read_text().splitlines()] == [
-        "daemon-reload",
-        "enable",
-        "restart",
-        "enable-linger",
-    ]
+@pytest.mark.parametrize(
+    "loginctl", ["exit 0", '[ "$1" = show-user ] && echo Linger=yes'], ids=["allowed", "turned on by root"]
+)
+def test_the_keeper_is_a_unit_where_the_account_lingers(systemctl, tmp_path, loginctl):
+    calls, warnings = systemctl("exit 0", loginctl), []
+    see_to_keeper(Site(tmp_path), {}, print, warnings.append)
+    assert (warnings, len(list(tmp_path.glob("systemd/user/rigfit-*.service")))) == ([], 1)
+    actions = [line.split()[2] for line in calls.read_text().splitlines() if line.startswith("systemctl")]
+    assert actions == ["show-environment", "daemon-reload", "enable", "restart"]
+
+
+def test_the_keeper_is_detached_where_a_unit_would_end_with_the_ssh_session(systemctl, tmp_path, monkeypatch):
+    systemctl("exit 0", '[ "$1" = show-user ] && echo Linger=no')
+    detached, warnings = [], []
+    monkeypatch.setattr(service, "detach", lambda keeper, *_: detached.append(keeper.argv))
+    see_to_keeper(Site(tmp_path), {}, print, warnings.append)
+    assert not (tmp_path / "systemd").exists()
+    assert f"sudo loginctl enable-linger {getpass.getuser()}" in warnings[0]
+    with_no_release = subprocess.run(*detached, capture_output=True, text=True)
+    assert (with_no_release.returncode, "Deploy again" in with_no_release.stderr) == (0, True)
+
+
+def test_a_service_that_does_not_start_is_quoted(systemctl, tmp_path):
+    systemctl("exit 1")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        outcome = rigfit("service", "install", "--config", write_config(tmp_path, {}), "--listen", address)
+    assert (outcome.status, f"Cannot listen on {address}" in outcome.err) == (1, True)
 
 
 def test_without_systemd_the_service_is_a_detached_process_and_says_so(systemctl, tmp_path, rigfit_home):
-    systemctl(1)
+    systemctl("exit 1")
     config = write_config(tmp_path, standins("m"))
     try:
         installed = rigfit("service", "install", "--config", config, "--listen", "127.0.0.1:0", "--json")
@@ -77,12 +99,14 @@ def test_without_systemd_the_service_is_a_detached_process_and_says_so(systemctl
     assert "No service is installed" in rigfit("service", "remove").err
 
 
-def test_old_releases_and_their_packages_are_pruned_and_state_never(tmp_path):
+def test_old_releases_and_their_packages_are_pruned_and_nothing_else(tmp_path):
     site = Site(tmp_path)
-    (tmp_path / "state/models").mkdir(parents=True)
+    old, new, not_ours = "0" * 16, "f" * 16, ("state/models", "releases/2024", "runtimes/java")
+    for name in not_ours:
+        (tmp_path / name).mkdir(parents=True)
     for number in range(1, 9):
-        release, runtime = site.release(str(number)), "old" if number < 3 else "new"
-        release.folder.mkdir(parents=True)
+        release, runtime = site.release(str(number)), old if number < 3 else new
+        (release.folder / "code/rigfit").mkdir(parents=True)
         (tmp_path / "runtimes" / runtime).mkdir(parents=True, exist_ok=True)
         manifest = dict.fromkeys(("host", "url", "version", "code", "config_digest", "shown_config"), "")
         (release.folder / "manifest.json").write_text(json.dumps(manifest | {"runtime": runtime}))
@@ -91,8 +115,8 @@ def test_old_releases_and_their_packages_are_pruned_and_state_never(tmp_path):
             site.accept(release)
     site.prune()
     assert site.history() == ["3", "4", "5", "7", "8"][-KEPT_RELEASES:]
-    assert sorted(path.name for path in tmp_path.glob("r*s/*")) == [*site.history(), "new"]
-    assert (tmp_path / "state/models").is_dir()
+    assert sorted(path.name for path in tmp_path.glob("r*s/*")) == ["2024", *site.history(), new, "java"]
+    assert all((tmp_path / name).is_dir() for name in not_ours)
 
     site.accept(site.release("7"))
     assert site.history() == ["3", "4", "5", "7"]
@@ -102,6 +126,26 @@ def test_a_release_keeps_its_engine_when_the_config_alone_would_now_give_another
     monkeypatch.setenv("RIGFIT_ENGINES", json.dumps({"fork": [str(llama_server())]}))
     builds = Builds({"fork": EngineChoice("fork", "llama.cpp", source="/moved/on")}, {}, elsewhere=False)
     assert builds.supply("fork", describe("8GiB RAM")).build.command == (str(llama_server()),)
+
+
+def test_our_files_go_only_to_the_same_processor_and_a_pin_gives_way_to_an_older_python():
+    assert not bundle.Platform("3.11.2", sysconfig.get_config_var("EXT_SUFFIX"), "Darwin", "other", "9").runs_our_files
+    new, old = (bundle.Platform(python, "", "Linux", "x86_64", "2.36") for python in ("3.13.0rc1+", "3.1.0"))
+    assert [any(pin.startswith("numpy==") for pin in target.pins) for target in (new, old)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("ssh", "cause"),
+    [
+        ("sh -c 'echo This account is currently not available.; exit 1'", "| This account is currently not"),
+        ("ssh 'unclosed", "RIGFIT_SSH cannot be read"),
+    ],
+)
+def test_a_login_that_runs_nothing_is_quoted(tmp_path, monkeypatch, ssh, cause):
+    monkeypatch.setenv("RIGFIT_SSH", ssh)
+    hosts = {"a": {"ssh": "a.example", "url": "http://a.example:1"}}
+    outcome = rigfit("deploy", "--config", write_config(tmp_path, {}, hosts=hosts))
+    assert (outcome.status, cause in outcome.err, "goes back" in outcome.err) == (1, True, False)
 
 
 @pytest.mark.slow

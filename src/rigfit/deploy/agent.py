@@ -80,9 +80,10 @@ def _enter(release: Release) -> None:
 def _survey(site: Site, own: Release, login: dict[str, str], line: Line) -> dict[str, Any]:
     _enter(own)
     from rigfit.deploy.stocking import changes_since
+    from rigfit.deploy.switching import is_serving
 
     changes = changes_since(own.stock(), site.config(own, login), own.manifest().host)
-    return {"changes": list(changes), "running": site.has_keeper()}
+    return {"changes": list(changes), "running": is_serving(site, own, login)}
 
 
 def _install(site: Site, own: Release, login: dict[str, str], line: Line) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -17,15 +17,16 @@ from rigfit.deploy.manifest import login_settings
 from rigfit.deploy.service import Service
 from rigfit.errors import RigfitError
 from rigfit.files import state_dir, write_atomically
-from rigfit.store.gateways import running_gateways
+from rigfit.store.gateways import RunningGateway, running_gateways
 from rigfit.store.ledger import ProcessId
 
-_START_SECONDS = 20
+_START_SECONDS = 30
 _LOOK_SECONDS = 0.05
+_QUOTED_LINES = 8
 
 
 def service_for(config_file: Path, flags: Sequence[str] = ()) -> Service:
-    config_file = config_file.absolute()
+    config_file = config_file.expanduser().absolute()
     argv = (sys.executable, "-P", "-m", "rigfit", "serve", "--config", str(config_file), *flags)
     return Service("rigfit", argv, config_file.parent, state_dir() / "service.env", reloads=True)
 
@@ -34,23 +35,26 @@ def install(wanted: Service, config: Config) -> tuple[str, list[str]]:
     """Gives the address at which it answers, and what the operator should know."""
     with suppress(RigfitError):
         _stop_detached()
+    environ = dict(os.environ)
+    if environ.get("RIGFIT_HOME"):
+        environ["RIGFIT_HOME"] = str(state_dir())  # the service starts in another folder
     before = running_gateways()
     if service.has_systemd() and wanted.environment_file:
-        variables = {**login_settings(os.environ), **config.variables}
+        variables = {**login_settings(environ), **config.variables}
         write_atomically(wanted.environment_file, service.environment_text(variables), 0o600)
-        notes, log, process = service.install(wanted), f"`journalctl --user -u {wanted.name}`", None
-    else:
-        log_file = state_dir() / "service.log"
-        log_file.parent.mkdir(parents=True, exist_ok=True)
-        process = ProcessId.of(service.detach(wanted, log_file, os.environ))
-        write_atomically(_record(), json.dumps(process and asdict(process)))
-        notes, log = [service.NOT_ACROSS_REBOOTS], str(log_file)
-    deadline = time.monotonic() + _START_SECONDS
-    while time.monotonic() < deadline and (process is None or process.alive):
-        if new := [gateway for gateway in running_gateways() if gateway not in before]:
-            return new[0].url, notes
-        time.sleep(_LOOK_SECONDS)
-    raise RigfitError("The gateway did not start.", f"{log} says why.")
+        service.enable(wanted)
+        service.restart(wanted)
+        if not (url := _new_gateway(before, lambda: True)):
+            raise _did_not_start(service.journal(wanted))
+        until = f"It will stop when you log out, and not start at boot, until you run {service.linger_command()}."
+        return url, [] if service.linger() else [until]
+    log_file = state_dir() / "service.log"
+    log_file.parent.mkdir(parents=True, exist_ok=True)
+    process = ProcessId.of(service.detach(wanted, log_file, environ))
+    write_atomically(_record(), json.dumps(process and asdict(process)))
+    if not (url := _new_gateway(before, lambda: process is not None and process.alive)):
+        raise _did_not_start(log_file.read_text(errors="replace"))
+    return url, [service.NOT_ACROSS_REBOOTS]
 
 
 def remove() -> None:
@@ -61,6 +65,20 @@ def remove() -> None:
     if installed.environment_file:
         installed.environment_file.unlink(missing_ok=True)
     return None
+
+
+def _new_gateway(before: Sequence[RunningGateway], is_coming: Callable[[], bool]) -> str | None:
+    deadline = time.monotonic() + _START_SECONDS
+    while time.monotonic() < deadline and is_coming():
+        if new := [gateway for gateway in running_gateways() if gateway not in before]:
+            return new[0].url
+        time.sleep(_LOOK_SECONDS)
+    return None
+
+
+def _did_not_start(log: str) -> RigfitError:
+    cause = "\n  | ".join(["The gateway did not start.", *log.splitlines()[-_QUOTED_LINES:]])
+    return RigfitError(cause, "Mend that and install it again, or run `rigfit service remove`.")
 
 
 def _record() -> Path:

@@ -7,6 +7,7 @@ import hashlib
 import io
 import platform
 import subprocess
+import sys
 import sysconfig
 import tarfile
 import tempfile
@@ -17,6 +18,7 @@ from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
@@ -39,16 +41,26 @@ class Platform:
 
     @property
     def runs_our_files(self) -> bool:
-        own_libc = platform.libc_ver()[1]
-        return self.abi == sysconfig.get_config_var("EXT_SUFFIX") and Version(self.libc or "0") >= Version(
-            own_libc or "0"
-        )
+        """On macOS the ABI's name leaves out the processor."""
+        libc, libc_version = platform.libc_ver()
+        same_kind = (self.abi, self.machine) == (sysconfig.get_config_var("EXT_SUFFIX"), platform.machine())
+        return same_kind and (libc != "glibc" or Version(self.libc or "0") >= Version(libc_version))
+
+    @property
+    def pins(self) -> list[str]:
+        """Where the version here has dropped so old a Python, the newest before it that has not."""
+
+        def runs_there(package: metadata.Distribution) -> bool:
+            wanted = SpecifierSet(",".join(package.metadata.get_all("Requires-Python", [])))
+            return wanted.contains(self.python.rstrip("+"), prereleases=True)
+
+        packages = sorted(_requirements().items())
+        return [f"{name}{'==' if runs_there(package) else '<'}{package.version}" for name, package in packages]
 
     @property
     def runtime(self) -> str:
         """The name of the runtime for it."""
-        pins = "\n".join(f"{name}=={found.version}" for name, found in sorted(_requirements().items()))
-        return hashlib.sha256(f"{self.abi}\n{pins}".encode()).hexdigest()[:16]
+        return hashlib.sha256("\n".join((self.abi, self.machine, *self.pins)).encode()).hexdigest()[:16]
 
 
 @cache
@@ -129,11 +141,10 @@ def _fetch(target: Platform, folder: str) -> None:
 
     machine = _UV_MACHINES.get(target.machine.lower(), target.machine)
     system = "apple-darwin" if target.system == "Darwin" else "manylinux_2_28" if target.libc else "unknown-linux-musl"
-    pins = "".join(f"{name}=={package.version}\n" for name, package in _requirements().items())
     where = ("--target", folder, "--python-version", target.python, "--python-platform", f"{machine}-{system}")
-    argv = (find_uv_bin(), "pip", "install", "--quiet", "--only-binary", ":all:", *where, "--requirement", "-")
-    ran = subprocess.run(argv, input=pins, capture_output=True, text=True, check=False)
+    argv = (find_uv_bin(), "pip", "install", "--quiet", "--python", sys.executable, "--only-binary", ":all:", *where)
+    ran = subprocess.run((*argv, *target.pins), capture_output=True, text=True, check=False)
     if ran.returncode:
         said = "".join(f"\n  | {line}" for line in ran.stderr.strip().splitlines()[-6:])
         cause = f"Cannot fetch rigfit's packages for Python {target.python} on {machine} {target.system}.{said}"
-        raise RigfitError(cause, "Check that this machine reaches a package index.")
+        raise RigfitError(cause, "Check that this machine reaches a package index, or give the host this one's Python.")

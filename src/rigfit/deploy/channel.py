@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import tempfile
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
@@ -19,15 +20,22 @@ BEAT_SECONDS = 1
 SILENCE_SECONDS = 10
 
 _LOADER = "import os;n=int(os.read(0,8));s=b''\nwhile len(s)<n:s+=os.read(0,n-len(s)) or exit(1)\nexec(s);main()"
-_NO_PYTHON = 77
-_FIND_PYTHON = (
+_NO_PYTHON, _ON_A_TERMINAL = 77, 78
+_FIND_PYTHON = (  # in single quotes, which csh and fish read as sh does while there is no !, line break or \\ inside
+    f"[ -t 0 ] && exit {_ON_A_TERMINAL}; "
     'PATH="$PATH:$HOME/.local/bin:/usr/local/bin:/opt/homebrew/bin"; '
     "for p in python3 python3.14 python3.13 python3.12 python3.11; do "
     '"$p" -c "import sys; sys.exit(sys.version_info < (3, 11))" </dev/null 2>/dev/null && '
     f'exec "$p" -I -c "exec(bytes.fromhex(\\"{_LOADER.encode().hex()}\\"))"; done; exit {_NO_PYTHON}'
 )
-_DEFAULT_SSH = ("ssh", "-T", "-o", "ConnectTimeout=20", "-o", "ServerAliveInterval=15")
+_DEFAULT_SSH = (
+    *("ssh", "-T", "-o", "ConnectTimeout=20", "-o", "ServerAliveInterval=15"),
+    # As scp does, leave out what a Host block sets up for sessions by hand. A master that runs is still used.
+    *("-o", "RemoteCommand=none", "-o", "ClearAllForwardings=yes", "-o", "ControlMaster=no"),
+)
 _SSH_FAILED = 255
+_START_SECONDS = 120  # for the first word of a program that has yet to be compiled, on a slow disk
+_QUOTED_LINES = 6
 
 Message = dict[str, Any]
 
@@ -44,9 +52,10 @@ class Channel:
         self._writing = threading.Lock()
         self._closed = threading.Event()
         self._answered = False
+        self._unmarked: deque[str] = deque(maxlen=_QUOTED_LINES)  # such as a login shell's refusal
 
     def __enter__(self) -> Self:
-        ssh = shlex.split(os.environ.get("RIGFIT_SSH", "")) or list(_DEFAULT_SSH)
+        ssh = _ssh_command()
         self._errors = tempfile.TemporaryFile()
         argv, pipe = [*ssh, self._destination, shlex.join(("sh", "-c", _FIND_PYTHON))], subprocess.PIPE
         try:
@@ -78,14 +87,15 @@ class Channel:
     def ask(self, request: Message, payload: bytes = b"", *, beating: bool = False) -> Any:
         """News that comes before the answer is passed on. `beating` says that the far side is never silent for long."""
         self.tell(request, payload)
+        patience_seconds = _START_SECONDS
         while True:
             try:
-                message = self._heard.get(timeout=SILENCE_SECONDS if beating else None)
+                message = self._heard.get(timeout=patience_seconds if beating else None)
             except queue.Empty:
-                raise LinkLost(f"{self._destination} has been silent for {SILENCE_SECONDS} s.") from None
+                raise LinkLost(f"{self._destination} has been silent for {patience_seconds} s.") from None
             if message is None:
                 raise self._ended()
-            self._answered = True
+            self._answered, patience_seconds = True, SILENCE_SECONDS
             if "error" in message:
                 raise RigfitError(message["error"], message.get("remedy", ""))
             if "answer" in message:
@@ -110,17 +120,32 @@ class Channel:
         assert self._ssh.stdout is not None
         with self._ssh.stdout as lines:
             for line in lines:
-                with suppress(ValueError):
+                try:
                     self._heard.put(json.loads(line.partition(landing.MARK.encode())[2]))
+                except ValueError:
+                    self._unmarked.append(line.decode(errors="replace").rstrip())
         self._heard.put(None)
 
     def _ended(self) -> RigfitError:
         status = self._ssh.wait()
         self._errors.seek(0)
-        said = "".join(f"\n  | {line}" for line in self._errors.read().decode(errors="replace").splitlines()[-6:])
+        lines = self._errors.read().decode(errors="replace").splitlines()
+        if not self._answered:
+            lines = [*self._unmarked, *lines]
+        said, host = "".join(f"\n  | {line}" for line in lines[-_QUOTED_LINES:]), self._destination
+        if self._answered:
+            return LinkLost(f"The connection to {host} ended early (status {status}).{said}")
         if status == _NO_PYTHON:
-            return RigfitError(f"{self._destination} has no Python 3.11 or later on its PATH.", "Install one there.")
-        if status == _SSH_FAILED and not self._answered:
-            remedy = f"Check that `ssh {self._destination}` works from this shell."
-            return RigfitError(f"SSH to {self._destination} failed.{said}", remedy)
-        return LinkLost(f"The connection to {self._destination} ended early (status {status}).{said}")
+            return RigfitError(f"{host} has no Python 3.11 or later on its PATH.", "Install one there.")
+        if status == _ON_A_TERMINAL:
+            cause = f"SSH gave the session with {host} a terminal, which would garble the files."
+            return RigfitError(cause, "Add -T to RIGFIT_SSH.")
+        cause = f"SSH to {host} failed." if status == _SSH_FAILED else f"{host} did not run Python (status {status})."
+        return RigfitError(cause + said, f"Check that `ssh {host} python3 -V` works from this shell.")
+
+
+def _ssh_command() -> list[str]:
+    try:
+        return shlex.split(os.environ.get("RIGFIT_SSH", "")) or list(_DEFAULT_SSH)
+    except ValueError as failure:
+        raise RigfitError(f"RIGFIT_SSH cannot be read: {failure}.", "Quote it as for a shell.") from None

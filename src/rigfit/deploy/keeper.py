@@ -97,7 +97,10 @@ class Keeper:
         if self._listener and self._listener[0] != address:
             self._listener[1].close()
             self._listener = None
-        self._listener = self._listener or (address, bind(address))
+        try:
+            self._listener = self._listener or (address, bind(address))
+        except RigfitError as failure:
+            raise RigfitError(f"{failure.cause} The address comes from the host's `url`.") from None
         return self._listener[1]
 
     def _note(self, text: str) -> None:

@@ -51,7 +51,7 @@ def _request() -> _Json:
 
 
 def _read(path: Path) -> Any:
-    return json.loads(path.read_text()) if path.exists() else None
+    return json.loads(path.read_bytes()) if path.exists() else None
 
 
 def _lock(root: Path) -> None:
@@ -69,12 +69,13 @@ def _lock(root: Path) -> None:
 def _look(root: Path, variables: dict[str, str]) -> _Json:
     good = root / "good"
     stored = (_read(good / "environment.json") or {}).get("variables", {})
+    libc, libc_version = platform.libc_ver()  # from Python 3.14 it knows musl too
     return {
         "python": platform.python_version(),
         "abi": sysconfig.get_config_var("EXT_SUFFIX"),
         "system": platform.system(),
         "machine": platform.machine(),
-        "libc": platform.libc_ver()[1],
+        "libc": libc_version if libc == "glibc" else "",
         "runtimes": [path.name for path in root.glob("runtimes/*")],
         "good": good.resolve().name if good.exists() else None,
         "manifest": _read(good / "manifest.json"),
@@ -111,7 +112,9 @@ def _add_release(root: Path, size_bytes: int, runtime: str) -> str:
 
 def _serve() -> None:
     opening = _request()
-    root = Path.home() / Path(opening["dir"]).expanduser()
+    root = Path.home() / os.path.expanduser(opening["dir"])  # noqa: PTH111 (Path's raises for an unknown user)
+    if os.pathsep in str(root):
+        raise _Refused(f"Python makes no environment under {root}, which holds a colon.", "Choose another `dir`.")
     if opening["lock"]:
         _lock(root)
     _say(answer=_look(root, opening["variables"]))

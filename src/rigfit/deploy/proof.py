@@ -1,12 +1,14 @@
 """On the host: a real answer from a model, through its gateway."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
 from rigfit.client import Client, Refused
+from rigfit.config import Config
+from rigfit.config.secrets import secrets_in
 from rigfit.deploy.manifest import Proof
 from rigfit.errors import RigfitError
 
@@ -23,24 +25,49 @@ _EMBEDDINGS: Mapping[str, Mapping[str, Any]] = {
 }
 
 
-def prove(gateway: Client, host: str, model: str, proof: Proof) -> str:
+class _WantsKey(Exception):
+    pass
+
+
+def keys_for(config: Config, model: str) -> Sequence[str | None]:
+    """What its clients may show. The gateway passes a key on, for an engine that was given one with --api-key."""
+    entry = config.models[model]
+    words = (*entry.argv, *entry.env, *(entry.wish.args if entry.wish else ()))
+    return config.api_keys or (None, *dict.fromkeys(secrets_in(words)))
+
+
+def prove(gateway: Client, host: str, model: str, proof: Proof, keys: Sequence[str | None]) -> str:
     """Gives what it did. A server that rigfit does not know may have none of these routes, and then need only start."""
     _when_free(replace(gateway, host=host), f"/api/models/load/{quote(model)}", None, None)
-    here, refusals = replace(gateway, headers={"X-Rigfit-Host": quote(host)}), []
+    for key in keys:
+        try:
+            return _ask(replace(gateway, key=key, headers={"X-Rigfit-Host": quote(host)}), model, proof)
+        except _WantsKey:
+            continue
+    if gateway.key is None:
+        return "started; it was not asked, because its key is not in the config"
+    raise RigfitError(f"{model} started, but refuses each of the config's apiKeys.", "Add its own key to them.")
+
+
+def _ask(gateway: Client, model: str, proof: Proof) -> str:
+    refusals = []
     questions = {**_EMBEDDINGS, **_COMPLETIONS} if proof == "embedding" else {**_COMPLETIONS, **_EMBEDDINGS}
     for path, body in questions.items():
         try:
-            reply = _when_free(here, path, {"model": model, **body}, _ANSWER_SECONDS)
+            reply = _when_free(gateway, path, {"model": model, **body}, _ANSWER_SECONDS)
         except Refused as refusal:
+            if refusal.status == 401:
+                raise _WantsKey from None
             refusals.append(refusal)
             if refusal.status not in _NO_SUCH_ROUTE and path in _COMPLETIONS:
                 break  # it has the route and fails at it: an embedding would prove nothing
         else:
             if isinstance(reply, dict) and any(reply.get(key) for key in ("choices", "data", "results")):
                 return "answered"
-    if proof == "any" and all(refusal.status in _NO_SUCH_ROUTE for refusal in refusals):
+    failures = [refusal for refusal in refusals if refusal.status not in _NO_SUCH_ROUTE]
+    if proof == "any" and not failures:
         return "started; it has no route for text to try"
-    cause = refusals[-1].cause if refusals else "its answer was empty"
+    cause = (failures or refusals)[0].cause if refusals else "its answer was empty"
     raise RigfitError(f"{model} started, but gave no answer: {cause}")
 
 

@@ -65,10 +65,11 @@ def deploy(config: Config, text: str, host: str, audience: Audience, *, dry_run:
         changes = changes or survey["changes"]
         if not changes and survey["running"]:
             return Outcome(host, "unchanged", found["good"])
-        for change in changes or ["its gateway is not running"]:
+        reasons = changes or ["its gateway is not running"]
+        for change in reasons:
             audience.say(change)
         if dry_run:
-            return Outcome(host, "would-change", found["good"], changes or ["its gateway is not running"])
+            return Outcome(host, "would-change", found["good"], reasons)
         if not changes:
             done = _order(channel, "start", found["good"])
             return Outcome(host, "started", done["release"], warnings=audience.warnings)

@@ -65,15 +65,31 @@ def has_systemd() -> bool:
     return _run("systemctl", "--user", "show-environment").returncode == 0
 
 
-def install(service: Service) -> list[str]:
-    """It is started, or restarted. Gives what the operator should know."""
-    write_atomically(service.unit_file, service.unit())
-    for action in (("daemon-reload",), ("enable", service.name), ("restart", service.name)):
-        _systemctl(*action)
+def linger() -> bool:
+    """Whether the user's units now run from boot and past every logout. Without polkit, only root may turn that on."""
     user = getpass.getuser()
     if _run("loginctl", "--no-ask-password", "enable-linger", user).returncode == 0:
-        return []
-    return [f"It will stop when {user} logs out, and not start at boot, until: sudo loginctl enable-linger {user}"]
+        return True
+    return _run("loginctl", "show-user", user, "--property=Linger").stdout.strip() == "Linger=yes"
+
+
+def linger_command() -> str:
+    return f"`sudo loginctl enable-linger {getpass.getuser()}`"
+
+
+def enable(service: Service) -> None:
+    write_atomically(service.unit_file, service.unit())
+    _systemctl("daemon-reload")
+    _systemctl("enable", service.name)
+
+
+def restart(service: Service) -> None:
+    _systemctl("restart", service.name)
+
+
+def journal(service: Service) -> str:
+    """The end of what it has printed."""
+    return _run("journalctl", "--user", "--unit", service.name, "--lines", "20", "--output", "cat", "--quiet").stdout
 
 
 def remove(service: Service) -> None:

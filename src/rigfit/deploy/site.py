@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,8 @@ from rigfit.deploy.manifest import Environment, Manifest, Stock
 from rigfit.files import write_atomically
 
 KEPT_RELEASES = 5
+
+_RUNTIME_NAME = re.compile(r"[0-9a-f]{16}")
 
 Link = Literal["current", "good"]
 
@@ -107,11 +110,15 @@ class Site:
         self.link("good", release)
 
     def prune(self) -> None:
+        """The `dir` may be one that the operator uses too, so only what is plainly ours goes."""
         kept = {*self.history(), *(release.name for release in [self.linked("current")] if release)}
         runtimes = {self.release(name).manifest().runtime for name in kept}
-        stale = [path for path in self.root.glob("releases/*") if path.name.isdecimal() and path.name not in kept]
-        for path in (*stale, *(path for path in self.root.glob("runtimes/*") if kept and path.name not in runtimes)):
-            shutil.rmtree(path, ignore_errors=True)
+        for path in self.root.glob("releases/*"):
+            if path.name.isdecimal() and path.name not in kept and (path / "code/rigfit").is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+        for path in self.root.glob("runtimes/*"):
+            if kept and _RUNTIME_NAME.fullmatch(path.name) and path.name not in runtimes:
+                shutil.rmtree(path, ignore_errors=True)
 
     @contextmanager
     def holding(self, name: Literal["trial", "keeper"], *, wait: bool) -> Iterator[IO[str] | None]:

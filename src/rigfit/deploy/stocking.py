@@ -71,7 +71,8 @@ def _fingerprint(entry: Entry, plan: Plan) -> str:
 
 
 def _proof(plan: Plan) -> Proof:
-    return "any" if plan.engine is None else "embedding" if plan.facts and plan.facts.embeddings else "completion"
+    """A known engine may serve what rigfit cannot read, as vLLM does a speech model."""
+    return "any" if plan.facts is None else "embedding" if plan.facts.embeddings else "completion"
 
 
 def _judge(plan: Plan, say: Tell, warn: Tell) -> None:

@@ -1,21 +1,17 @@
 """On the host: drain, switch, prove, and either accept or see the old release back."""
 
-import hashlib
-import shlex
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from rigfit.client import Client, Refused
-from rigfit.deploy import service
 from rigfit.deploy.keeper import STOP_SECONDS
-from rigfit.deploy.proof import prove
+from rigfit.deploy.keeper_setup import see_to_keeper
+from rigfit.deploy.proof import keys_for, prove
 from rigfit.deploy.site import Release, Site
 from rigfit.deploy.stocking import Tell
 from rigfit.errors import RigfitError
-from rigfit.files import write_atomically
 from rigfit.listening import address_of_url
 
 _LEASE_SECONDS = 20  # of a drain: it is renewed meanwhile, and ends by itself if the agent dies
@@ -42,7 +38,7 @@ class Switch:
                 with site.holding("trial", wait=True):
                     target.exit_note.unlink(missing_ok=True)
                     site.link("current", target)
-                    self._see_to_keeper()
+                    see_to_keeper(site, self._login, self._say, self._warn)
                     self._await(target)
                     proved = self._prove()
                     confirm()
@@ -94,27 +90,6 @@ class Switch:
         while earlier & open_now() and time.monotonic() < deadline:
             time.sleep(2 * _LOOK_SECONDS)
 
-    def _see_to_keeper(self) -> None:
-        site = self._site
-        for name, module in (
-            ("keeper", 'rigfit.deploy.keeper "$root"'),
-            ("rigfit", 'rigfit.deploy.console "$root" "$@"'),
-        ):
-            write_atomically(
-                site.root / "bin" / name, _SCRIPT.format(root=shlex.quote(str(site.root)), run=module), 0o755
-            )
-        if site.has_keeper():
-            return
-        site.running_note.unlink(missing_ok=True)
-        keeper = service.Service(_service_name(site.root), ("/bin/sh", str(site.root / "bin" / "keeper")), site.root)
-        if service.has_systemd():
-            self._say(f"starting the systemd user unit {keeper.name}")
-            for note in service.install(keeper):
-                self._warn(note)
-        else:
-            service.detach(keeper, site.log_file, self._login)
-            self._warn(service.NOT_ACROSS_REBOOTS)
-
     def _await(self, release: Release) -> None:
         deadline, note = time.monotonic() + _START_SECONDS, self._site.running_note
         while time.monotonic() < deadline and not release.exit_note.exists():
@@ -132,18 +107,19 @@ class Switch:
         self._say(f"switched to release {target.name}")
         same_code = good and good.manifest().code == target.manifest().code
         before, proved = good.stock().models if good and same_code else {}, []
-        entries = self._site.config(target, self._login).models
+        config = self._site.config(target, self._login)
         for model, stocked in target.stock().models.items():
             if stocked == before.get(model):
                 continue
-            if (span := entries[model].span) and (absent := set(span) & _hosts_down(gateway)):
+            if (span := config.models[model].span) and (absent := set(span) & _hosts_down(gateway)):
                 self._warn(f"{model} was not tried, because {', '.join(sorted(absent))} is down")
                 continue
             self._say(f"trying {model}")
             try:
-                self._say(f"{model} {prove(gateway, target.manifest().host, model, stocked.proof)}")
+                done = prove(gateway, target.manifest().host, model, stocked.proof, keys_for(config, model))
             except Refused as refusal:
                 raise RigfitError(refusal.cause) from None
+            self._say(f"{model} {done}")
             proved.append(model)
         return proved
 
@@ -157,6 +133,8 @@ class Switch:
             while site.has_keeper() and time.monotonic() < deadline:
                 time.sleep(_LOOK_SECONDS)
             return "There is no earlier release, so nothing runs there."
+        if good == self._target or not site.has_keeper():
+            return "No gateway runs there."
         good.exit_note.unlink(missing_ok=True)
         try:
             self._await(good)
@@ -165,22 +143,17 @@ class Switch:
         return f"It went back to release {good.name}, which is serving."
 
 
-_SCRIPT = """#!/bin/sh
-root={root}
-[ -e "$root/good" ] && release=good || release=current
-exec "$(cd -P "$root/$release" && pwd)/venv/bin/python" -P -m {run}
-"""
-
-
 def gateway_of(site: Site, release: Release, login: dict[str, str]) -> Client:
     address = address_of_url(release.manifest().url).from_here
     return Client(f"http://{address}", next(iter(site.config(release, login).api_keys), None))
 
 
+def is_serving(site: Site, release: Release, login: dict[str, str]) -> bool:
+    """A keeper is not enough: it also runs while its gateway fails again and again."""
+    with suppress(RigfitError):
+        return site.has_keeper() and bool(gateway_of(site, release, login).call("GET", "/api/status"))
+    return False
+
+
 def _hosts_down(gateway: Client) -> set[str]:
     return {host["name"] for host in gateway.call("GET", "/api/fleet")["hosts"] if host["state"] == "down"}
-
-
-def _service_name(root: Path) -> str:
-    """One account may hold several Sites."""
-    return "rigfit-host" if root == Path.home() / "rigfit" else f"rigfit-{hashlib.sha256(bytes(root)).hexdigest()[:8]}"
