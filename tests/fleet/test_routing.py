@@ -1,5 +1,7 @@
 import asyncio
+import time
 
+from rigfit.fleet import SILENCE_SECONDS, undecided
 from tests.support import standin
 from tests.support.gateway import chat_body, eventually, standins
 
@@ -58,8 +60,17 @@ async def test_a_host_that_is_down_is_passed_over_and_used_again_when_it_is_back
     assert states == {"door": "up", "a": "down", "b": "up"}
 
     await fleet.start("a")
+    await fleet.acquainted()
     assert await fleet.served_by("door", "only") == "a"
+    await eventually(lambda: not fleet["a"].gateway.fleet.is_full("x"))  # as it is while `only` is measured
     assert await fleet.served_by("door", "x") == "a"
+
+
+async def test_a_host_that_stalls_does_not_take_the_others_for_dead(fleet_of):
+    fleet = await fleet_of("door a", {"x": model("a")})
+    time.sleep(SILENCE_SECONDS + 0.1)
+    assert await fleet.served_by("door", "x") == "a"
+    assert "no answer" not in await fleet["door"].get("/logs")
 
 
 async def test_an_engine_that_cannot_start_fails_over_and_if_none_can_each_is_quoted(fleet_of):
@@ -87,6 +98,7 @@ async def test_a_model_without_hosts_goes_where_it_fits(fleet_of):
     sizes = {"small": {"hardware": "1GiB RAM"}, "large": {"hardware": "8GiB RAM"}}
     models = standins("x", memory={"ram": "4GiB"})
     fleet = await fleet_of("small large", models, hosts=sizes, routing={"router": {"use": "memory"}})
+    await eventually(lambda: not undecided("x", (), fleet["small"].gateway.fleet.roster.views))
     assert await fleet.served_by("small", "x") == "large"
 
 
@@ -99,6 +111,14 @@ async def test_a_draining_host_gets_only_what_no_other_can_do_or_what_is_meant_f
     assert await fleet.served_by("b", "x", {"X-Rigfit-Host": "a"}) == "a"
     await fleet["a"].call("DELETE", "/api/drain")
     assert await fleet.served_by("a", "x") == "a"
+
+
+async def test_a_request_that_insists_on_a_host_does_not_wait_for_another_that_drains(fleet_of):
+    fleet = await fleet_of("a b", {"x": model("a", "b", flags=("--crash", "no weights"))})
+    await fleet["b"].call("POST", "/api/drain")
+    await eventually(lambda: fleet["a"].gateway.fleet.roster.views["b"].state == "draining")
+    asking = fleet["a"].call("POST", "/v1/chat/completions", json=chat_body("x"), headers={"X-Rigfit-Host": "a"})
+    assert (await asyncio.wait_for(asking, 30))[0] == 500
 
 
 async def test_the_only_host_of_a_model_is_waited_for_while_it_is_updated(fleet_of):
@@ -124,6 +144,7 @@ async def test_hosts_whose_files_disagree_never_pass_a_request_round(fleet_of):
 async def test_hosts_show_each_other_the_fleet_key_and_a_client_key_does_not_open_their_routes(fleet_of):
     fleet = await fleet_of("a b c", {"x": model("b"), "y": model("c")}, apiKeys=["client"], down=["c"])
     await fleet.start("c", fleetKey="another")
+    await eventually(lambda: "key" in (fleet["a"].gateway.fleet.roster.views["c"].error or ""))
     key = {"Authorization": "Bearer client"}
     assert await fleet.served_by("a", "x", key) == "b"
     assert (await fleet["a"].chat("x"))[0] == 401

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from rigfit.fleet.link import HostError, Link
-from rigfit.fleet.offers import OFFERS_PATH, Offer, View
+from rigfit.fleet.offers import HEARTBEAT_SECONDS, OFFERS_PATH, Offer, View
 from rigfit.runtime import LogBook
 
 SILENCE_SECONDS = 2
@@ -123,10 +123,10 @@ class Roster:
                     await nudge.wait()
 
     async def _listen(self, link: Link) -> None:
-        loop, path, unread = asyncio.get_running_loop(), f"{OFFERS_PATH}?{urlencode({'from': self.me})}", b""
-        async with asyncio.timeout(SILENCE_SECONDS) as silence, link.open("GET", path) as response:
+        path, unread = f"{OFFERS_PATH}?{urlencode({'from': self.me})}", b""
+        async with _until_silent() as heard, link.open("GET", path) as response:
             async for data in response.content.iter_any():
-                silence.reschedule(loop.time() + SILENCE_SECONDS)
+                heard()
                 *lines, unread = (unread + data).split(b"\n")
                 if len(unread) > _MAX_OFFER_BYTES:
                     raise HostError(f"{link.url} does not answer as rigfit does")
@@ -158,3 +158,29 @@ class Roster:
                     review()
         if view != before:
             self._on_change()
+
+
+@asynccontextmanager
+async def _until_silent() -> AsyncIterator[Callable[[], None]]:
+    """Raises TimeoutError unless the function that it yields is called every SILENCE_SECONDS.
+
+    It counts missed heartbeats, and not time: a machine that stalls, as one may while a model fills its memory, must
+    not wake to find that all the others have died.
+    """
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def expect(missed: int = 0) -> None:
+        nonlocal timer
+        timer.cancel()
+        if missed * HEARTBEAT_SECONDS < SILENCE_SECONDS:
+            timer = loop.call_later(HEARTBEAT_SECONDS, expect, missed + 1)
+        else:
+            limit.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as limit:
+        timer = loop.call_later(HEARTBEAT_SECONDS, expect, 1)
+        try:
+            yield expect
+        finally:
+            timer.cancel()

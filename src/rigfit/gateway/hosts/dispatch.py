@@ -64,7 +64,7 @@ class Dispatch:
     ) -> None:
         failures: dict[str, Failure] = {}
         for patient in (False, True):
-            if patient and not await self._back_from_update(model, failures):
+            if patient and not await self._back_from_update(model, failures, only):
                 break
             for host, may_spill in self._turns(model, await self._tiers(model, only), failures):
                 try:
@@ -96,10 +96,11 @@ class Dispatch:
         tiers = fleet.tiers(model)
         return [[only] for tier in tiers if only in tier] if only else tiers
 
-    async def _back_from_update(self, model: str, failures: dict[str, Failure]) -> bool:
+    async def _back_from_update(self, model: str, failures: dict[str, Failure], only: str) -> bool:
         """A host that went down while it was draining is being updated, and is worth waiting for."""
         roster = self._fleet.roster
-        views = {host: roster.views[host] for host in self._fleet.holders(model) if host != self._fleet.me}
+        others = [host for host in self._fleet.holders(model) if host != self._fleet.me and only in ("", host)]
+        views = {host: roster.views[host] for host in others}
         lost = [host for host in views if host not in failures or isinstance(failures[host], HostLost)]
         updating = [host for host in lost if (offer := views[host].offer) and offer.draining]
         if not updating:
