@@ -117,6 +117,27 @@ async def test_the_planners_sliders_change_the_bars_and_the_command(start, user,
     assert rig.gateway.supervisor.model_status("eight").starts == 0
 
 
+async def test_the_planner_asks_the_host_that_has_the_model(fleet_of, user, tmp_path):
+    fleet = await fleet_of("door far", {"eight": {"model": "/only/on/far.gguf", "hosts": ["far"]}}, down=["far"])
+    there = {"eight": {"model": str(llama_gguf(tmp_path / "8.gguf")), "hosts": ["far"]}}
+    await fleet.start("far", models=there, hardware="RTX 3090 + 64GiB RAM")
+    await fleet.acquainted()
+    page = await user.open(f"{fleet['door'].url}/ui/#/models?id=eight")
+    await page.get_by_role("link", name="Plan", exact=True).click()
+    await expect(page.get_by_role("slider", name="Context")).to_be_visible()
+    await expect(page.locator(".pool-name").first).to_contain_text("RTX 3090")
+
+
+async def test_a_question_that_got_no_answer_joins_the_next(start, scripted, user):
+    backend = await scripted()
+    rig = await start({"models": {"m": {"proxy": backend.url, "checkEndpoint": "none"}}})
+    page = await user.open(f"{rig.url}/ui/#/chat")
+    for count, text in enumerate(("One", "Two"), 1):
+        await say(page, text)
+        await expect(page.get_by_role("alert")).to_have_count(count)
+    assert json.loads(backend.requests[-1].body)["messages"] == [{"role": "user", "content": "One\n\nTwo"}]
+
+
 async def test_names_logs_and_answers_stay_text(start, user):
     rig = await start({"models": standins(MARKUP, description=MARKUP)})
     page = await user.open(f"{rig.url}/ui/#/chat")

@@ -6,11 +6,10 @@ export const conversation = { model: "", system: "", draft: "", messages: [], re
 
 export async function send(redraw) {
   const { model, system, messages } = conversation;
-  const history = messages.filter(({ content }) => content).map(({ role, content }) => ({ role, content }));
   const reply = { role: "assistant", model, content: "", reasoning: "", stopper: new AbortController() };
   const body = {
     model,
-    messages: [...(system.trim() ? [{ role: "system", content: system }] : []), ...history],
+    messages: [...(system.trim() ? [{ role: "system", content: system }] : []), ...turnsOf(messages)],
     stream: true,
     stream_options: { include_usage: true },
   };
@@ -27,6 +26,16 @@ export async function send(redraw) {
       reply.error = error instanceof TypeError ? "The reply was cut off. The model's log may say why." : error.message;
   }
   redraw((conversation.reply = null));
+}
+
+/** A question that got no answer joins the next, because many chat templates insist that the roles alternate. */
+function turnsOf(messages) {
+  const turns = [];
+  for (const { role, content } of messages.filter((message) => message.content)) {
+    if (turns.at(-1)?.role === role) turns.at(-1).content += `\n\n${content}`;
+    else turns.push({ role, content });
+  }
+  return turns;
 }
 
 function absorb(reply, { choices, usage, timings, error }) {

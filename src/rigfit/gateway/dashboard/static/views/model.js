@@ -56,8 +56,8 @@ function title(entry, place, places) {
       "div.row",
       hosts.length > 1 &&
         select("Host", place.host, hosts, (host) => (location.hash = route("models", { id: entry.id, host }))),
-      entry.plannable &&
-        h("a.button", { href: route("planner", { model: entry.id, host: remote(place.host) }) }, "Plan"),
+      (entry.plannable || place.fit?.context > 0) &&
+        h("a.button", { href: route("planner", { model: entry.id, host: place.host }) }, "Plan"),
       entry.chats && h("a.button", { href: route("chat", { model: entry.id }) }, "Chat"),
       loadButton(place),
     ),

@@ -3,15 +3,25 @@
 import { call, lines } from "../api.js";
 import { h } from "../dom.js";
 import { count, size } from "../format.js";
+import { isFleet, live, placements, remote } from "../live.js";
 import { commandCard, findingsCard, fitBars, planFacts, verdict } from "../memory.js";
 import { card, empty, field, problem, route, select, waiting } from "../parts.js";
 
-async function* answers(name, body, signal) {
-  for await (const line of lines(await call(`ui/api/planner/${name}`, { body, signal }))) {
+async function* answers(name, body, signal, host) {
+  for await (const line of lines(await call(`ui/api/planner/${name}`, { body, signal, query: { host } }))) {
     const answer = JSON.parse(line);
     if (answer.error) throw new Error(answer.error);
     yield answer;
   }
+}
+
+const hostsUp = () => live.status.hosts.filter((host) => host.name && host.status).map((host) => host.name);
+
+/** A host that is up plans for itself, since it has the files and can probe. One that is down needs `hardware:`. */
+function plansFor(question, signal) {
+  const host = question.host || placements().get(question.model)?.[0].host;
+  if (!hostsUp().includes(host)) return answers("plans", question, signal);
+  return answers("plans", { ...question, host: "" }, signal, remote(host));
 }
 
 export function openPlanner(query, redraw) {
@@ -32,7 +42,7 @@ export function openPlanner(query, redraw) {
     [asked, sweep, plans, error] = [question, null, new Map(), null];
     redraw(remember());
     try {
-      for await (const answer of answers("plans", { ...question, ...at }, signal)) {
+      for await (const answer of plansFor({ ...question, ...at }, signal)) {
         if (answer.plan) plans.set(`${answer.context} ${answer.concurrency}`, answer.plan);
         else Object.assign(at, (sweep = answer).start);
         redraw();
@@ -90,7 +100,8 @@ export function openPlanner(query, redraw) {
       { onsubmit: (event) => ask(event.preventDefault()) },
       field("Model", suggesting("model", "org/repo, or org/repo:QUANT", [...configured, ...nearby, ...cached])),
       sweep?.variants.length > 1 && pick("variant", "Quantization", sweep.variant, sweep.variants.map(named)),
-      hosts.length > 0 && pick("host", "Host", form.host, [["", "This one"], ...hosts]),
+      (isFleet() || hosts.length > 0) &&
+        pick("host", "Host", form.host, [["", "Where it runs"], ...new Set([...hostsUp(), ...hosts])]),
       field("Other hardware", suggesting("hardware", "2x RTX 3090 + 64GiB RAM", devices)),
       pick("engine", "Engine", form.engine, [["", "Automatic"], ...engines]),
       h("button.primary", "Plan"),
