@@ -40,9 +40,10 @@ async def test_watching_and_assets_do_not_load_a_model(start):
     assert (await rig.call("GET", "/audiocpp/"))[0] == 404
 
 
-async def test_queueing_a_job_loads_comfyui(start):
+async def test_only_its_root_loads_comfyui(start):
     rig = await start({"models": standins("comfyui_auto")})
-    assert (await rig.call("POST", "/comfyui/api/prompt", json={}))[0] == 200
+    asked = [("POST", "/comfyui/api/prompt"), ("GET", "/comfyui/"), ("POST", "/comfyui/api/prompt")]
+    assert [(await rig.call(*each))[0] for each in asked] == [409, 200, 200]
 
 
 async def test_scraping_does_not_keep_a_model_loaded(start):

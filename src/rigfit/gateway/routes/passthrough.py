@@ -75,9 +75,10 @@ async def _pass(
 
 
 def _add_slash(request: web.BaseRequest) -> web.Response:
-    """Relative, so that a reverse proxy's prefix is kept. Without the dot, a name with a colon reads as a scheme."""
-    last, query = request.rel_url.raw_path.rpartition("/")[2], request.rel_url.raw_query_string
-    location = f"./{last}/?{query}" if query else f"./{last}/"
+    """Relative, so that a reverse proxy's prefix is kept."""
+    path, query = request.rel_url.raw_path, request.rel_url.raw_query_string
+    root = "/".join([".."] * (path.count("/") - 1)) or "."
+    location = f"{root}{path}/?{query}" if query else f"{root}{path}/"
     return web.Response(status=301 if request.method in _READING else 308, headers={"Location": location})
 
 
@@ -91,12 +92,12 @@ async def _upstream(gateway: Gateway, request: web.BaseRequest, rest: str) -> we
     return await _pass(gateway, request, choice, path, load=not ignored)
 
 
-def _application(model: str, *, polls: bool) -> Handler:
-    """An open page that `polls` would undo every unload, so then only its root and its writes load the model."""
+def _application(model: str, *, only_root_loads: bool) -> Handler:
+    """With `only_root_loads`, a page that is left open cannot undo an unload by polling or saving."""
 
     async def handle(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.StreamResponse:
         choice, _ = gateway.names.longest([model])
-        return await _pass(gateway, request, choice, f"/{rest}", not (polls and rest and request.method in _READING))
+        return await _pass(gateway, request, choice, f"/{rest}", load=not (rest and only_root_loads))
 
     return handle
 
@@ -113,7 +114,7 @@ ROUTES = (
     Route("GET", "/upstream", _to_models, Access.OPEN),
     Route(ANY, "/upstream/*", _upstream, Access.MODEL),
     Route(ANY, "/comfyui", _to_root, Access.MODEL),
-    Route(ANY, "/comfyui/*", _application("comfyui_auto", polls=True), Access.MODEL),
+    Route(ANY, "/comfyui/*", _application("comfyui_auto", only_root_loads=True), Access.MODEL),
     Route(ANY, "/audiocpp", _to_root, Access.MODEL),
-    Route(ANY, "/audiocpp/*", _application("audiocpp_auto", polls=False), Access.MODEL),
+    Route(ANY, "/audiocpp/*", _application("audiocpp_auto", only_root_loads=False), Access.MODEL),
 )
