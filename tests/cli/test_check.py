@@ -188,6 +188,11 @@ def test_a_declared_model_that_could_never_start_fails_the_check(check, model, s
     assert outcome.json["models"]["right"]["fit"]["verdict"] == "fits"
 
 
+def test_a_mistyped_engine_is_an_error_while_the_models_files_are_still_missing(check):
+    outcome = check({"m": {"model": "/absent.gguf", "engine": "lama.cpp"}})
+    assert "no engine 'lama.cpp'" in messages(outcome.json, "m")["impossible-setting"]
+
+
 def test_an_opaque_command_is_named_by_its_program_and_not_its_wrapper(check):
     found = messages(check({"speech": {"cmd": "env A=1 nice whisper-server --port ${PORT}"}}).json)
     assert found["opaque-command"].startswith("`whisper-server`")

@@ -49,6 +49,8 @@ class Candidate:
 
 
 def gather(reference: str, wish: Wish, shelf: Shelf, builds: Builds, machine: Machine) -> Candidate:
+    if wish.engine:
+        builds.choice(wish.engine)  # a mistyped name is an error even while the model's files are missing
     checkpoint = shelf.read(reference)
     if checkpoint.draft:
         raise RigfitError(
