@@ -62,6 +62,7 @@ class Shape:
     mtp_layers: tuple[Layer, ...] = ()
     tied_embeddings: bool = False
     encoder: bool = False  # no KV cache: an embedding or reranking model such as BERT
+    yarn_context: int | None = None  # the original length times YaRN's factor, where config.json has both
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,6 +42,7 @@ def config_shape(model: Fields) -> Shape:
         heads=model.count(*HEADS),
         vocabulary=model.required("vocab_size", "padded_vocab_size"),
         context_limit=_context_limit(model),
+        yarn_context=_yarn_context(model),
         feed_forward_size=_feed_forward_size(model, hidden_size),
         experts=_experts(model),
         mtp_layers=mtp_layers(model, mtp_count),
@@ -95,6 +96,13 @@ def _context_limit(model: Fields) -> int:
     if rope.text("rope_type", "type") not in ("linear", "dynamic") or family_of(model).startswith("gemma3"):
         return stated
     return max(1, int(stated * rope.number("factor", default=1.0)))
+
+
+def _yarn_context(model: Fields) -> int | None:
+    rope = model.section("rope_scaling", "rope_parameters")
+    if rope.text("rope_type", "type") != "yarn":
+        return None
+    return int(rope.count("original_max_position_embeddings") * max(1, rope.number("factor"))) or None
 
 
 def _stated_context(model: Fields) -> int:

@@ -151,6 +151,14 @@ def test_what_vllm_refuses_is_a_no(case, model, hardware, version, flags, code):
     assert (assessment.fit.verdict, assessment.findings[0].code) == ("no", code)
 
 
+@pytest.mark.parametrize(("version", "refused", "default"), [("0.29.0", False, 131072), ("0.30.0", True, 40960)])
+def test_yarn_in_the_config_stretches_the_limit_only_in_older_releases(case, version, refused, default):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    stretched = case("qwen3-8b", H100S, version, rope_scaling=yarn)
+    assert ("context-above-limit" in stretched.findings("--max-model-len 128K")) == refused
+    assert stretched.assess().fit.context == default
+
+
 def test_a_model_newer_than_the_engine_is_pointed_out(case):
     assert "architecture-not-in-engine" in case("ling-3.0-flash", H100S, "0.20.2").findings("-tp 4")
 

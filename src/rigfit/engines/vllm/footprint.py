@@ -15,7 +15,7 @@ from rigfit.engines.vllm.cache import Layout, lay_out
 from rigfit.engines.vllm.command import flag_table
 from rigfit.engines.vllm.devices import gpus_for
 from rigfit.engines.vllm.overhead import CONTEXT_DOUBT_BYTES, FITTED, Constants, Overhead, host_bytes, overhead
-from rigfit.engines.vllm.settings import Settings, read_settings
+from rigfit.engines.vllm.settings import Settings, context_limit, read_settings
 from rigfit.engines.vllm.versions import rules_of
 from rigfit.engines.vllm.weights import StageWeights, stage_weights
 from rigfit.hardware import Gpu
@@ -90,7 +90,7 @@ class Footprint:
 
     def longest(self, end: End = End.BEST) -> int:
         """The longest context that the pool holds, whatever the command asks for."""
-        limit, asked = self.situation.checkpoint.shape.context_limit, self.settings.context
+        limit, asked = context_limit(self.situation), self.settings.context
         return self.layout.longest(self.blocks(end), limit if asked == "auto" else max(limit, asked))
 
     def context(self, end: End = End.BEST) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rigfit.engines.vllm.command import compact_json
 from rigfit.engines.vllm.footprint import End, Footprint
 from rigfit.engines.vllm.remedies import NO_SPECULATION, with_batch, with_fp8_kv
+from rigfit.engines.vllm.settings import context_limit
 from rigfit.engines.vllm.versions import rules_of
 from rigfit.findings import Finding, note
 from rigfit.memory import format_size
@@ -14,7 +15,7 @@ _WHOLE_DEVICE = 0.9  # a smaller budget was chosen to leave room, and more conte
 
 
 def hints(footprint: Footprint, declared: bool) -> tuple[Finding, ...]:
-    settings, limit = footprint.settings, footprint.situation.checkpoint.shape.context_limit
+    settings, limit = footprint.settings, context_limit(footprint.situation)
     bounded = settings.context == "auto" or (
         settings.utilization >= _WHOLE_DEVICE and (footprint.concurrency() or 2) < 2
     )
@@ -31,7 +32,7 @@ def _smaller_kv(footprint: Footprint, declared: bool) -> Iterator[Finding]:
     if change is None:
         return
     before, after = footprint.longest(), footprint.changed(change.flags).longest()
-    full = after >= footprint.situation.checkpoint.shape.context_limit
+    full = after >= context_limit(footprint.situation)
     if after > before or full:
         now = f"{before:,}" if after > before else f"as few as {footprint.longest(End.LOW):,}"
         yield note(

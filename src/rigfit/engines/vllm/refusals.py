@@ -6,6 +6,7 @@ from rigfit.checkpoints import Attention, Checkpoint
 from rigfit.engines.vllm.command import flag_table, switch
 from rigfit.engines.vllm.devices import gpus_for, lacks_bfloat16, refuses_float16, runs_on_cpu
 from rigfit.engines.vllm.footprint import Footprint
+from rigfit.engines.vllm.settings import context_limit
 from rigfit.engines.vllm.versions import rules_of
 from rigfit.findings import Finding, error
 
@@ -76,7 +77,7 @@ def _parallelism(footprint: Footprint) -> Iterator[Finding]:
 
 def _context(footprint: Footprint) -> Iterator[Finding]:
     settings, situation, invocation = footprint.settings, footprint.situation, footprint.invocation
-    arguments, limit = flag_table().read(invocation.args), situation.checkpoint.shape.context_limit
+    arguments, limit = flag_table().read(invocation.args), context_limit(situation)
     extended = "--hf-overrides" in arguments or "--rope-scaling" in arguments
     if settings.context == "auto":
         if not rules_of(situation.build.version).auto_fit:

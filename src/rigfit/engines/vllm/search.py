@@ -12,7 +12,7 @@ from rigfit.engines.vllm.footprint import End, Footprint, predict
 from rigfit.engines.vllm.placements import Placement, Split, placements
 from rigfit.engines.vllm.remedies import highest_utilization, offload_flags, with_batch, with_fp8_kv
 from rigfit.engines.vllm.serving import Choice, hardware_choices, serving_choices
-from rigfit.engines.vllm.settings import read_settings
+from rigfit.engines.vllm.settings import context_limit, read_settings
 from rigfit.errors import RigfitError
 from rigfit.memory import GIB
 from rigfit.wishes import Wish
@@ -50,7 +50,7 @@ class Candidate:
 
     def holds(self, requests: int, end: End) -> int:
         """The longest context of which the pool holds this many requests."""
-        footprint, limit = self.footprint, self.situation.checkpoint.shape.context_limit
+        footprint, limit = self.footprint, context_limit(self.situation)
         spare = footprint.layout.spare_blocks
         if not footprint.layout.groups:
             return 0 if footprint.short_of_cache(end) else limit
@@ -70,7 +70,7 @@ class Target:
 
 def target_of(wish: Wish, situation: Situation) -> Target:
     """`max` asks for one request as long as can be: the pool is paged, so shorter ones share it."""
-    limit = situation.checkpoint.shape.context_limit
+    limit = context_limit(situation)
     context = wish.context
     if "--max-model-len" in flag_table().read(wish.args):
         given = read_settings(Invocation((), wish.args), situation).context

@@ -74,12 +74,17 @@ class Settings:
         return " ".join(f"{name}={value}" for name, value in asdict(self).items())
 
 
+def context_limit(situation: Situation) -> int:
+    shape = situation.checkpoint.shape
+    return (rules_of(situation.build.version).yarn_sets_limit and shape.yarn_context) or shape.context_limit
+
+
 def read_settings(invocation: Invocation, situation: Situation) -> Settings:
     """Raises RigfitError for a value that vLLM would refuse, or whose memory is not known."""
     arguments, env = flag_table().read(invocation.args), invocation.env
     rules, checkpoint = rules_of(situation.build.version), situation.checkpoint
     gpus = gpus_for(invocation, situation)
-    limit = checkpoint.shape.context_limit
+    limit = context_limit(situation)
     context = _context(arguments, limit)
     whole_prompt_tokens = 0 if _reads_in_chunks(arguments, situation) else limit if context == "auto" else context
     factor = 2 if arguments.value("--performance-mode") == "throughput" else 1

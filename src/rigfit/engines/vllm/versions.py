@@ -30,6 +30,7 @@ class Rules:
     hybrid_prefix_caching: bool = False  # on by default for recurrent models
     batches_in_flight: bool = False  # a window must hold every batch that is in flight, not just one
     spare_blocks: int = 0
+    yarn_sets_limit: bool = True  # YaRN's stretched length replaces the stated context limit
     prefill_checkpoints: frozenset[str] = frozenset()  # kinds of layer that keep one more state, for prefix caching
     opposites: bool = False  # each --enable-x has a --disable-x, and the other way round
     extensible: bool = False  # the pool is sized after warm-up, and may take the whole card
@@ -55,6 +56,7 @@ _CHANGES: tuple[tuple[Release, dict[str, Any]], ...] = (
     ((0, 26, 0), {"hybrid_prefix_caching": True, "batches_in_flight": True}),  # config/model.py, config/vllm.py
     ((0, 27, 0), {"block_within_batch": False}),
     ((0, 29, 0), {"spare_blocks": 1}),  # v1/core/kv_cache_utils.py
+    ((0, 30, 0), {"yarn_sets_limit": False}),  # config/model.py
     ((0, 32, 0), {"mamba_keeps_all_states": False}),  # model_executor/models/config.py
     ((0, 32, 0), {"prefill_checkpoints": frozenset({"mamba2"})}),  # model_executor/layers/mamba/mamba_mixer2.py
     ((0, 33, 0), {"prefill_checkpoints": frozenset({"mamba2", "gdn"})}),  # .../mamba/gdn/qwen_gdn_linear_attn.py
