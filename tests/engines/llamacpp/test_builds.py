@@ -93,6 +93,11 @@ def test_no_value_is_refused_for_a_build_between_the_known_ones():
     assert ENGINE.lint(command, ENGINE.assume("b9222"))
 
 
+def test_a_list_of_values_may_run_over_the_end_of_a_line(program):
+    entry = "-ctk,  --cache-type-k TYPE   for K\n      allowed values: f16, iq4_nl,\n      q5_0\n      (default: f16)"
+    assert inspected(program(f"{HELP}\n{entry}")).choices["-ctk"] == ("f16", "iq4_nl", "q5_0")
+
+
 def test_the_all_in_one_program_is_recognised_when_it_serves():
     assert ENGINE.recognise(("/opt/llama", "serve", "-m", "x")) == ("/opt/llama", "serve")
     assert ENGINE.recognise(("llama", "bench")) is None

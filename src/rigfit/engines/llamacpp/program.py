@@ -117,8 +117,8 @@ def _listed_devices(text: str) -> tuple[tuple[str, int], ...]:
 
 def _listed_values(description: str) -> tuple[str, ...]:
     listed = re.match(r" [\[{<(]?([a-z][a-z\d+_-]*(?:[,|][a-z\d][a-z\d+_-]*)+)[\]}>)]?\s", description)
-    listed = listed or re.search(r"allowed values: ([\w, ]+)", description)
-    return tuple(re.split(r"\s*[,|]\s*", listed[1].strip())) if listed else ()
+    listed = listed or re.search(r"allowed values: (\w+(?:,\s+\w+)*)", description)
+    return tuple(re.split(r"\s*[,|]\s*", listed[1])) if listed else ()
 
 
 def _locate(name: str, environment: Mapping[str, str]) -> Path:
