@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import shlex
+import signal
 import stat
 import subprocess
 import sys
@@ -33,7 +34,7 @@ class Fleet:
     def __init__(self, folder, hosts):
         self.file, self.hosts = folder / "fleet.yaml", hosts
 
-    def write(self, *, engine=None, both=(), **more):
+    def write(self, *, engine=None, both=(), comment="", **more):
         small = {"model": str(small_gguf()), "context": 512, "args": "--temp 0 -t 1"}
         config = {
             "apiKeys": ["${env.TEST_KEY}"],
@@ -43,7 +44,7 @@ class Fleet:
             "hosts": {name: {"ssh": name, "url": host.url, "dir": AWKWARD} for name, host in self.hosts.items()},
             "models": {"both": {**small, "hosts": ["a", "b"], **dict(both)}, "far": {**small, "hosts": ["b"]}, **more},
         }
-        self.file.write_text(json.dumps(config, indent=1))
+        self.file.write_text(f"{json.dumps(config, indent=1)}\n{comment}")
 
     def deploy(self, *words, **changes):
         self.write(**changes)
@@ -146,7 +147,8 @@ def test_a_second_deploy_with_nothing_changed_does_nothing(fleet):
 def test_a_dry_run_shows_the_difference_and_names_a_changed_secret_without_its_value(fleet, monkeypatch):
     monkeypatch.setenv("TEST_FLEET_KEY", "another-secret-0003")
     release = fleet.release("a")
-    outcome = fleet.deploy("a", "--dry-run", both={"context": 768, "env": ["HF_TOKEN=written-out-0004"]})
+    changed = {"context": 768, "env": ["HF_TOKEN=written-out-0004"]}
+    outcome = fleet.deploy("a", "--dry-run", both=changed, comment="# args: --api-key written-out-0005")
     changes = "\n".join(outcome.json["hosts"][0]["changes"])
     assert '+   "context": 768' in changes
     assert "variable TEST_FLEET_KEY changes" in changes
@@ -250,6 +252,12 @@ def test_a_host_killed_in_mid_stream_cuts_that_answer_alone_and_a_deploy_starts_
     assert fleet.says_paris("b")
     assert fleet.results() == ["started", "unchanged"]
     until(lambda: fleet.says_paris("b", on="a"))
+
+
+def test_a_new_keeper_takes_the_port_from_the_gateway_of_one_that_was_killed(fleet):
+    os.kill(int((fleet.site("a") / "keeper.lock").read_text()), signal.SIGKILL)
+    assert fleet.results("a") == ["started"]
+    assert fleet.says_paris("a", on="a")
 
 
 def test_a_host_whose_python_was_replaced_while_it_was_off_gets_a_new_release(fleet):

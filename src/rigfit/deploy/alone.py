@@ -1,24 +1,19 @@
 """The gateway as a service on this machine, with no SSH and no releases."""
 
-import json
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 
 from rigfit.config import Config
 from rigfit.deploy import service
-from rigfit.deploy.keeper import STOP_SECONDS
 from rigfit.deploy.manifest import login_settings
+from rigfit.deploy.process_note import note_process, stop_noted
 from rigfit.deploy.service import Service
 from rigfit.errors import RigfitError
 from rigfit.files import state_dir, write_atomically
 from rigfit.store.gateways import RunningGateway, running_gateways
-from rigfit.store.ledger import ProcessId
 
 _START_SECONDS = 30
 _LOOK_SECONDS = 0.05
@@ -33,8 +28,7 @@ def service_for(config_file: Path, flags: Sequence[str] = ()) -> Service:
 
 def install(wanted: Service, config: Config) -> tuple[str, list[str]]:
     """Gives the address at which it answers, and what the operator should know."""
-    with suppress(RigfitError):
-        _stop_detached()
+    stop_noted(_record())
     environ = dict(os.environ)
     if environ.get("RIGFIT_HOME"):
         environ["RIGFIT_HOME"] = str(state_dir())  # the service starts in another folder
@@ -50,8 +44,7 @@ def install(wanted: Service, config: Config) -> tuple[str, list[str]]:
         return url, [] if service.linger() else [until]
     log_file = state_dir() / "service.log"
     log_file.parent.mkdir(parents=True, exist_ok=True)
-    process = ProcessId.of(service.detach(wanted, log_file, environ))
-    write_atomically(_record(), json.dumps(process and asdict(process)))
+    process = note_process(_record(), service.detach(wanted, log_file, environ))
     if not (url := _new_gateway(before, lambda: process is not None and process.alive)):
         raise _did_not_start(log_file.read_text(errors="replace"))
     return url, [service.NOT_ACROSS_REBOOTS]
@@ -59,12 +52,12 @@ def install(wanted: Service, config: Config) -> tuple[str, list[str]]:
 
 def remove() -> None:
     installed = service_for(Path())
-    if not (installed.unit_file.exists() and service.has_systemd()):
-        return _stop_detached()
-    service.remove(installed)
-    if installed.environment_file:
-        installed.environment_file.unlink(missing_ok=True)
-    return None
+    if installed.unit_file.exists() and service.has_systemd():
+        service.remove(installed)
+        if installed.environment_file:
+            installed.environment_file.unlink(missing_ok=True)
+    elif not stop_noted(_record()):
+        raise RigfitError("No service is installed here.", "`rigfit service install` makes one.")
 
 
 def _new_gateway(before: Sequence[RunningGateway], is_coming: Callable[[], bool]) -> str | None:
@@ -83,16 +76,3 @@ def _did_not_start(log: str) -> RigfitError:
 
 def _record() -> Path:
     return state_dir() / "service.json"
-
-
-def _stop_detached() -> None:
-    try:
-        process = ProcessId(**json.loads(_record().read_text()))
-    except (OSError, ValueError, TypeError):
-        raise RigfitError("No service is installed here.", "`rigfit service install` makes one.") from None
-    if process.alive:
-        os.kill(process.pid, signal.SIGTERM)
-    deadline = time.monotonic() + STOP_SECONDS
-    while process.alive and time.monotonic() < deadline:
-        time.sleep(_LOOK_SECONDS)
-    _record().unlink()

@@ -14,12 +14,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from rigfit.deploy.process_note import STOP_SECONDS, note_process, stop_noted
 from rigfit.deploy.site import Release, Site
 from rigfit.errors import RigfitError
 from rigfit.listening import PASSED_FD, Listen, address_of_url, bind
 from rigfit.memory import MIB
-
-STOP_SECONDS = 180  # the gateway gives its requests 30, and each engine its `unloadTimeout`
 
 _LOOK_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 30
@@ -34,6 +33,7 @@ class Keeper:
         self._listener: tuple[Listen, socket.socket] | None = None
 
     def run(self) -> None:
+        stop_noted(self._site.gateway_note)  # a keeper that was killed leaves its gateway on the port
         pause_seconds = 0.0
         while release := self._wanted():
             began = time.monotonic()
@@ -89,8 +89,9 @@ class Keeper:
                 close_fds=False,
                 preexec_fn=lambda: os.dup2(descriptor, PASSED_FD),
             )
-        with suppress(OSError):
+        with suppress(OSError, RigfitError):
             site.running_note.write_text(release.name)
+            note_process(site.gateway_note, gateway.pid)
         return gateway
 
     def _listen(self, address: Listen) -> socket.socket:

@@ -10,6 +10,7 @@ import msgspec
 
 from rigfit import __version__
 from rigfit.config import Config, mask
+from rigfit.config.secrets import secrets_in_text
 from rigfit.deploy import bundle
 from rigfit.deploy.channel import Channel, LinkLost, Message
 from rigfit.deploy.manifest import FORMAT, Environment, Manifest, differences
@@ -58,7 +59,7 @@ def deploy(config: Config, text: str, host: str, audience: Audience, *, dry_run:
     variables = {name: value for name, value in config.variables.items() if name not in _THE_HOSTS_OWN}
     with _session(config, host, audience, variables, lock=not dry_run) as (channel, found):
         platform = msgspec.convert(found, bundle.Platform)
-        digest, shown = hashlib.sha256(text.encode()).hexdigest(), mask(text, config.secrets)
+        digest, shown = hashlib.sha256(text.encode()).hexdigest(), _masked(text, config)
         new = Manifest(host, config.hosts[host].url, __version__, bundle.code_digest(), platform.runtime, digest, shown)
         changes = differences(_manifest(found), new, found["changed_variables"])
         survey = {} if changes else channel.ask({"do": "survey", "release": found["good"]})
@@ -116,6 +117,12 @@ def _session(
         undone = "Unless it had accepted the release, the host goes back by itself. Deploy again to see."
         remedy = undone if isinstance(failure, LinkLost) else failure.remedy
         raise RigfitError(mask(f"{host}: {failure.cause}", config.secrets), mask(remedy, config.secrets)) from None
+
+
+def _masked(text: str, config: Config) -> str:
+    """The config knows nothing of a secret on a line that is commented out."""
+    comments = (line.partition("#")[2] for line in text.splitlines())
+    return mask(text, config.secrets.union(*map(secrets_in_text, comments)))
 
 
 def _order(channel: Channel, order: str, release: str) -> Any:

@@ -77,6 +77,11 @@ class Site:
         """The keeper writes here which release it last started."""
         return self.root / "running"
 
+    @property
+    def gateway_note(self) -> Path:
+        """And here, as which process."""
+        return self.root / "gateway.json"
+
     def release(self, name: str) -> Release:
         return Release(self.root / "releases" / name)
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from rigfit.client import Client, Refused
-from rigfit.deploy.keeper import STOP_SECONDS
 from rigfit.deploy.keeper_setup import see_to_keeper
+from rigfit.deploy.process_note import STOP_SECONDS
 from rigfit.deploy.proof import keys_for, prove
 from rigfit.deploy.site import Release, Site
 from rigfit.deploy.stocking import Tell

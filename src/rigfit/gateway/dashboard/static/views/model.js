@@ -44,7 +44,7 @@ export function openModel({ id, host: wanted }, redraw) {
 
 function absent(id, entry) {
   const back = h("a", { href: route("models") }, "See all models");
-  return h("div.card", entry ? empty(`The host of ${id} is down`, back) : empty(`The config has no model ${id}`, back));
+  return h("div.card", empty(entry ? `No host that is up has ${id}` : `The config has no model ${id}`, back));
 }
 
 function title(entry, place, places) {

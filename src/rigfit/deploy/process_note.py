@@ -1,0 +1,40 @@
+"""A file that names a process, so that a later program can stop it and never one that has inherited its ID."""
+
+import json
+import os
+import signal
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from rigfit.files import write_atomically
+from rigfit.store.ledger import ProcessId
+
+STOP_SECONDS = 180  # the gateway gives its requests 30, and each engine its `unloadTimeout`
+
+_LOOK_SECONDS = 0.05
+
+
+def note_process(note: Path, pid: int) -> ProcessId | None:
+    """None if it has already ended."""
+    process = ProcessId.of(pid)
+    write_atomically(note, json.dumps(process and asdict(process)))
+    return process
+
+
+def stop_noted(note: Path) -> bool:
+    """False if there is no such note."""
+    try:
+        process = ProcessId(**json.loads(note.read_text()))
+    except (OSError, ValueError, TypeError):
+        return False
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        deadline = time.monotonic() + STOP_SECONDS
+        if process.alive:
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, number)
+        while process.alive and time.monotonic() < deadline:
+            time.sleep(_LOOK_SECONDS)
+    note.unlink(missing_ok=True)
+    return True
