@@ -118,7 +118,8 @@ async def test_a_request_that_insists_on_a_host_does_not_wait_for_another_that_d
     await fleet["b"].call("POST", "/api/drain")
     await eventually(lambda: fleet["a"].gateway.fleet.roster.views["b"].state == "draining")
     asking = fleet["a"].call("POST", "/v1/chat/completions", json=chat_body("x"), headers={"X-Rigfit-Host": "a"})
-    assert (await asyncio.wait_for(asking, 30))[0] == 500
+    async with asyncio.timeout(30):
+        assert (await asking)[0] == 500
 
 
 async def test_the_only_host_of_a_model_is_waited_for_while_it_is_updated(fleet_of):
@@ -151,6 +152,14 @@ async def test_hosts_show_each_other_the_fleet_key_and_a_client_key_does_not_ope
     assert (await fleet["b"].call("GET", "/api/fleet/offers", headers=key))[0] == 401
     _, reply = await fleet["a"].call("POST", "/v1/chat/completions", json=chat_body("y"), headers=key)
     assert "same fleetKey" in reply["error"]["message"]
+
+
+async def test_following_another_hosts_log_does_not_hold_up_a_stop(fleet_of):
+    door = (await fleet_of("door a", {"x": model("a")}))["door"]
+    async with door.http.get("/logs/stream/proxy?host=a") as following, asyncio.timeout(30):
+        assert b"listening" in await following.content.readany()
+        await door.server.drain(600)
+    assert "did not expect" not in door.gateway.logs.proxy.history().decode()
 
 
 async def test_operating_routes_reach_the_host_that_has_the_model(fleet_of):

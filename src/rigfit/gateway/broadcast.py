@@ -1,7 +1,8 @@
 """Streams that follow the gateway: its events and its logs."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -26,7 +27,7 @@ def event(kind: str, data: Any) -> bytes:
 class Broadcast:
     def __init__(self) -> None:
         self.listeners: set[Send] = set()
-        self._open: set[asyncio.Event] = set()
+        self._endings: set[Callable[[], object]] = set()
 
     def publish(self, kind: str, data: Any) -> None:
         if self.listeners:
@@ -52,15 +53,23 @@ class Broadcast:
                 over.set()
 
         subscriptions = list(subscribe(send))
-        self._open.add(over)
         try:
-            await over.wait()
+            with self.on_close(over.set):
+                await over.wait()
         finally:
-            self._open.discard(over)
             for unsubscribe in subscriptions:
                 unsubscribe()
         return reply.cut() if reply.unsent_bytes > _MAX_BEHIND_BYTES else reply.finish()
 
+    @contextmanager
+    def on_close(self, end: Callable[[], object]) -> Iterator[None]:
+        """For a stream that would never end by itself."""
+        self._endings.add(end)
+        try:
+            yield
+        finally:
+            self._endings.discard(end)
+
     def close(self) -> None:
-        for over in self._open:
-            over.set()
+        for end in self._endings:
+            end()

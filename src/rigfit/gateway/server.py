@@ -125,7 +125,7 @@ class Server:
         if route.access is Access.OPERATE and (host := request.query.get("host")) and host != self._gateway.host:
             if gatekeeper.comes_from_a_host(request):
                 raise Failure(400, "a host answers another for itself alone")
-            return await pass_to_host(self._gateway.fleet, request, host)
+            return await pass_to_host(self._gateway.fleet, self._gateway.events, request, host)
         return await route.handler(self._gateway, request, rest)
 
     def _report(self, bug: Exception) -> Failure:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import aiohttp
@@ -9,6 +10,7 @@ from aiohttp import web
 
 from rigfit.fleet import HostError, HostRefused
 from rigfit.gateway.bodies import read_body
+from rigfit.gateway.broadcast import Broadcast
 from rigfit.gateway.failures import Failure
 from rigfit.gateway.hosts.membership import Membership
 from rigfit.gateway.reply import ClientReply
@@ -49,17 +51,20 @@ async def call_hosts(fleet: Membership, hosts: Iterable[str], method: str, path:
     return dict(zip(others, await asyncio.gather(*map(answer, others)), strict=True))
 
 
-async def pass_to_host(fleet: Membership, request: web.BaseRequest, host: str) -> web.StreamResponse:
+async def pass_to_host(
+    fleet: Membership, streams: Broadcast, request: web.BaseRequest, host: str
+) -> web.StreamResponse:
     """The answer may be a stream that never ends."""
     require_host(fleet, host)
-    body, reply = await read_body(request, MIB), ClientReply(request)
+    body, reply = await read_body(request, MIB, "this route's limit"), ClientReply(request)
     target = request.rel_url.without_query_params("host").raw_path_qs
     try:
         async with fleet.roster.while_up(host), fleet.roster.links[host].open(request.method, target, body) as answer:
             reply.start(answer.status, _headers(answer), None)
-            async for data in answer.content.iter_any():
-                if not reply.write(data):
-                    await reply.drain()
+            with streams.on_close(answer.close) if answer.content_length is None else nullcontext():
+                async for data in answer.content.iter_any():
+                    if not reply.write(data):
+                        await reply.drain()
     except HostError as error:
         if reply.status:
             return reply.cut()

@@ -41,14 +41,14 @@ def _keeper_of(gateway: Gateway, request: web.BaseRequest, name: str) -> str | N
 
 async def _logs(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.StreamResponse:
     if host := _keeper_of(gateway, request, unquote(rest)):
-        return await pass_to_host(gateway.fleet, request, host)
+        return await pass_to_host(gateway.fleet, gateway.events, request, host)
     history = _log_named(gateway, unquote(rest)).history()
     return web.Response(body=history, content_type="text/plain", charset="utf-8", headers=_NO_SNIFFING)
 
 
 async def _log_stream(gateway: Gateway, request: web.BaseRequest, rest: str) -> web.StreamResponse:
     if host := _keeper_of(gateway, request, unquote(rest)):
-        return await pass_to_host(gateway.fleet, request, host)
+        return await pass_to_host(gateway.fleet, gateway.events, request, host)
     log = _log_named(gateway, unquote(rest))
 
     def subscribe(send: Send) -> Iterator[Unsubscribe]:
