@@ -105,13 +105,18 @@ async def _answers(http, model):
     return await ask(http, model, f"recovered-{time.monotonic_ns()}", 1, False) == "right"
 
 
+async def _in_time(work):
+    async with asyncio.timeout(_ALLOWED_SECONDS):
+        await work
+
+
 def run(folder, requests, seed):
     """Raises AssertionError at the first wrong answer or leak."""
     report, disk = Report(), folder / "disk"
     disk.mkdir()
     config = configuration(folder, dict.fromkeys(MODELS, 0))
     with gateway_process(folder, config, env={"RIGFIT_HOME": str(disk)}, wrapper=on_a_small_disk(disk)) as served:
-        asyncio.run(asyncio.wait_for(_drive(served, folder, requests, seed, report), _ALLOWED_SECONDS))
+        asyncio.run(_in_time(_drive(served, folder, requests, seed, report)))
         assert served.stop() == 0
     report.log, journal = served.log(), standin.journal(folder / "journal")
     assert "did not expect" not in report.log and "Traceback" not in report.log, report.log

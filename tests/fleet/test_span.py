@@ -100,7 +100,8 @@ async def test_workers_start_first_hold_their_memory_and_all_is_freed_when_one_d
 async def test_an_idle_span_gives_way_to_a_model_that_needs_a_workers_host(spanning):
     fleet = await spanning(**standins("own", hosts=["b"], memory={"ram": "4000MiB"}))
     await fleet.served_by("a", "big")
-    assert await asyncio.wait_for(fleet.served_by("a", "own"), 30) == "b"
+    async with asyncio.timeout(30):
+        assert await fleet.served_by("a", "own") == "b"
     assert fleet["a"].state("big") == "stopped"
 
 

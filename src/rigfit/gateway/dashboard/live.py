@@ -49,7 +49,8 @@ class _Feed:
             self._publish(b"status", status | _requests(gateway))
             await asyncio.sleep(_LEAST_PAUSE_SECONDS)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.news.wait(), _TICK_SECONDS - _LEAST_PAUSE_SECONDS)
+                async with asyncio.timeout(_TICK_SECONDS - _LEAST_PAUSE_SECONDS):
+                    await self.news.wait()
 
     def _publish(self, kind: bytes, data: object) -> None:
         self._send(b"event: %b\ndata: %b\n\n" % (kind, msgspec.json.encode(data)))

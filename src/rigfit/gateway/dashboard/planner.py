@@ -10,12 +10,10 @@ import msgspec
 from aiohttp import web
 
 from rigfit.errors import RigfitError
-from rigfit.gateway.bodies import read_body
+from rigfit.gateway.bodies import read_json
 from rigfit.gateway.dashboard.questions import Choices, Question, Sweep
-from rigfit.gateway.failures import Failure
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.reply import JSON_LINES, ClientReply
-from rigfit.memory import KIB
 from rigfit.runtime.jobs import Job, Setting
 from rigfit.runtime.worker import run_job
 
@@ -28,10 +26,7 @@ async def choices(gateway: Gateway, request: web.BaseRequest, _: str) -> web.Str
 
 
 async def plans(gateway: Gateway, request: web.BaseRequest, _: str) -> web.StreamResponse:
-    try:
-        question = msgspec.json.decode(await read_body(request, 16 * KIB), type=Question)
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise Failure(400, f'the body must be like {{"model": "org/repo", "hardware": "RTX 3090"}}: {error}') from None
+    question = await read_json(request, Question, '{"model": "org/repo", "hardware": "RTX 3090"}')
     return await _relay(gateway, request, Sweep(question, _references(gateway)))
 
 
