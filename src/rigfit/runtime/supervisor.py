@@ -227,7 +227,7 @@ class Supervisor:
         if slot.phase is Phase.STARTING or all(other.phase is Phase.STOPPED for other in slots.values()):
             return "free"
         answer = self._scheduler.room_for(model, placements_of(plan, machine.capacities) if plan and machine else ())
-        if not answer.possible or any(slots[victim].busy or slots[victim].waiters for victim in answer.victims):
+        if not answer.possible or any(slots[victim].working or slots[victim].waiters for victim in answer.victims):
             return "busy"
         return "idle" if answer.victims else "free"
 

@@ -96,7 +96,11 @@ class Slot:
 
     @property
     def busy(self) -> bool:
-        return self.active > 0 or self.measuring or bool(self.blockers) or self.phase not in (Phase.READY, Phase.ASLEEP)
+        return self.working or self.measuring
+
+    @property
+    def working(self) -> bool:
+        return self.active > 0 or bool(self.blockers) or self.phase not in (Phase.READY, Phase.ASLEEP)
 
     @property
     def leaving(self) -> bool:
