@@ -49,6 +49,11 @@ def test_a_reference_needs_no_config_and_init_finds_it_in_the_cache(hub, tmp_pat
     assert [entry["model"] for entry in models.values()] == ["org/tiny:Q4_K"]
 
 
+def test_a_reference_with_the_hubs_address_gives_a_command_that_can_be_pasted(hub):
+    (plan,) = rigfit("plan", "https://huggingface.co/org/tiny:Q4_K", "--json").json["plans"]
+    assert value_of(plan["argv"], "--hf-repo") == "org/tiny:Q4_K"
+
+
 def test_in_a_fleet_only_this_hosts_models_are_fetched(hub, tmp_path):
     hosts = {name: {"url": f"http://{name}.example:1", "hardware": "4GiB RAM"} for name in "ab"}
     models = {"here": {"model": "org/tiny:Q4_K", "hosts": ["a"]}, "there": {"model": "org/tiny:Q8_0", "hosts": ["b"]}}

@@ -24,6 +24,7 @@ from rigfit.checkpoints.conversion import as_gguf, convert
 from rigfit.checkpoints.discovery import discover
 from rigfit.checkpoints.downloading import download
 from rigfit.checkpoints.failures import MissingModel, UnreadableModel
+from rigfit.checkpoints.hub_cache import without_site
 from rigfit.checkpoints.reading import read_checkpoint, variants
 
 __all__ = [
@@ -47,4 +48,5 @@ __all__ = [
     "download",
     "read_checkpoint",
     "variants",
+    "without_site",
 ]

@@ -70,6 +70,11 @@ def parse_hub_reference(reference: str) -> tuple[Repository, str | None] | None:
     return Repository(match[1]), match[2]
 
 
+def without_site(reference: str) -> str:
+    """As the engines want a hub reference: `hf.co/org/repo` becomes `org/repo`."""
+    return re.sub(f"^{_SITE}", "", reference).removesuffix("/")
+
+
 def advice_on_address(text: str) -> str | None:
     """What to write in place of a page's address, a file's, or `org/repo@REVISION`."""
     match = _ADDRESS.fullmatch(text)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
-from rigfit.checkpoints import Checkpoint
+from rigfit.checkpoints import Checkpoint, without_site
 from rigfit.engines.engine import Build, Goal, Situation
 from rigfit.engines.flags import Arguments
 from rigfit.engines.llamacpp.memory import Estimate
@@ -144,7 +144,7 @@ def _pooling(checkpoint: Checkpoint) -> int:
 
 def _yet_to_fetch(checkpoint: Checkpoint) -> dict[str, str]:
     """For the plan that is shown beforehand. What is launched always names a file."""
-    reference = checkpoint.reference
+    reference = without_site(checkpoint.reference)
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+|gguf[\w.-]*)", reference, re.IGNORECASE):
         return {"--hf-repo": reference}
     return {"--model": f"{PurePosixPath(reference).name.removesuffix('.gguf')}.gguf"}

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import ceil
 
+from rigfit.checkpoints import without_site
 from rigfit.engines.engine import Goal, Invocation, Proposal, Situation
 from rigfit.engines.vllm.assessment import assess_footprint, sleeping_claim
 from rigfit.engines.vllm.command import flag_table, switch
@@ -74,7 +75,7 @@ def _with_choice(candidate: Candidate, choice: Choice) -> Candidate:
 def _command(candidate: Candidate, names: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """An operator's `command` may already name the server."""
     command, checkpoint = candidate.situation.build.command, candidate.situation.checkpoint
-    model = checkpoint.path or checkpoint.reference
+    model = checkpoint.path or without_site(checkpoint.reference)
     is_module = "api_server" in command[-1]
     program = command if is_module or command[-1] == "serve" else (*command, "serve")
     given = flag_table().read(candidate.wish.args)
