@@ -47,3 +47,8 @@ def test_installing_what_is_there_fetches_nothing():
 def test_an_unknown_engine_is_a_usage_error_that_lists_the_known():
     outcome = rigfit("engines", "install", "sglang")
     assert (outcome.status, "llama.cpp" in outcome.err) == (2, True)
+
+
+def test_a_ref_without_a_source_is_refused_rather_than_ignored():
+    outcome = rigfit("engines", "install", "llama.cpp", "--ref", "v2")
+    assert (outcome.status, "--source" in outcome.err) == (2, True)

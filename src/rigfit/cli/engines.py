@@ -5,6 +5,7 @@ from cyclopts import App, Parameter
 from rigfit.cli.plan_options import Hardware, machine_from
 from rigfit.cli.shared_options import Json
 from rigfit.cli.terminal import console, print_json, progress_bars
+from rigfit.errors import UsageError
 
 command = App(
     name="rigfit engines",
@@ -68,9 +69,11 @@ def install(
     from rigfit.inventory.copies import Copy
     from rigfit.wishes import EngineChoice
 
-    kind, _, pinned = engine.replace("@", "=").partition("=")
+    if ref and not source:
+        raise UsageError("--ref names a commit of a source.", "Give --source too, or a VERSION for a packaged build.")
+    kind, version = _kind_and_version(engine, version)
     kind = engine_of_kind(kind).kind
-    choice = EngineChoice(kind, kind, version=version or pinned.strip("=") or None, source=source, ref=ref)
+    choice = EngineChoice(kind, kind, version=version, source=source, ref=ref)
     with progress_bars() as report:
         build = engine_of_kind(kind).install(choice, machine_from(hardware) or probe(), report)
     if as_json:
@@ -93,10 +96,14 @@ def remove(engine: str, version: str | None = None, *, as_json: Json = False) ->
     """
     from rigfit.inventory.copies import remove_copy
 
-    kind, _, pinned = engine.replace("@", "=").partition("=")
-    removed = remove_copy(kind, version or pinned.strip("=") or None)
+    removed = remove_copy(*_kind_and_version(engine, version))
     if as_json:
         print_json({"removed": removed.as_json()})
     else:
         print(f"Removed {removed.build.kind} {removed.build.version} ({removed.folder}).")
     return 0
+
+
+def _kind_and_version(engine: str, version: str | None) -> tuple[str, str | None]:
+    kind, _, pinned = engine.replace("@", "=").partition("=")
+    return kind, version or pinned.strip("=") or None

@@ -35,7 +35,9 @@ def learn_from_log(log: Path, served: Sequence[tuple[Entry, Inventory]], *, insi
     if reading.pools:  # a start that failed late has measured its memory all the same
         inventory.learn(entry, launch, lines, {}, None)
         message = f"The figures in {log} now stand for this launch, until its flags, engine build or checkpoint change."
-        if reading.version and not (version := subject.situation.build.version).startswith(reading.version):
+        version = subject.situation.build.version
+        comparable = ("." in version) == ("." in (reading.version or ""))  # a log may give only a build's number
+        if reading.version and comparable and not version.startswith(reading.version):
             message += f" The log is from version {reading.version}, and the plan is for {version}."
         findings.append(note("learned-from-log", f"{message} But {doubt}." if doubt else message))
     if diagnosis := subject.engine.diagnose(lines):
