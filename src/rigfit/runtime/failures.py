@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from rigfit.errors import RigfitError
+from rigfit.jobs import Explanation
 from rigfit.planning import Plan
-from rigfit.runtime.jobs import Explanation
 
 _QUOTED_LINES = 6
 _QUOTED_CHARACTERS = 400

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from rigfit.config import Entry
 from rigfit.errors import RigfitError
 from rigfit.hardware import Machine
+from rigfit.jobs import Explanation, Inquest, Job, Lesson, Muster, Preparation, Setting, Survey
 from rigfit.memory import MIB, Claim, Launch, Share, Worker
 from rigfit.planning import Plan
 from rigfit.progress import Report, Step, unreported
 from rigfit.runtime.devices import Devices
-from rigfit.runtime.jobs import Explanation, Inquest, Job, Lesson, Muster, Preparation, Setting, Survey
+from rigfit.runtime.job_process import run_job
 from rigfit.runtime.revisions import Revisions
-from rigfit.runtime.worker import run_job
 
 _SHIFT_BYTES = 512 * MIB  # other programs' use of a GPU may move this far before a plan is made again
 

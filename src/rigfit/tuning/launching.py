@@ -13,6 +13,7 @@ from pathlib import Path
 from rigfit.config import Config, Entry
 from rigfit.errors import RigfitError
 from rigfit.inventory import Inventory
+from rigfit.jobs import Explanation
 from rigfit.memory import Launch
 from rigfit.planning import Plan
 from rigfit.progress import Report
@@ -20,7 +21,6 @@ from rigfit.runtime import LogBook, failures
 from rigfit.runtime.connector import engine_session
 from rigfit.runtime.devices import Devices
 from rigfit.runtime.instance import Instance
-from rigfit.runtime.jobs import Explanation
 from rigfit.runtime.process import reap_leftovers
 from rigfit.store.ledger import living_pids
 from rigfit.tuning.meter import Server

@@ -14,8 +14,8 @@ from rigfit.gateway.bodies import read_json
 from rigfit.gateway.dashboard.questions import Choices, Question, Sweep
 from rigfit.gateway.gateway import Gateway
 from rigfit.gateway.reply import JSON_LINES, ClientReply
-from rigfit.runtime.jobs import Job, Setting
-from rigfit.runtime.worker import run_job
+from rigfit.jobs import Job, Setting
+from rigfit.runtime.job_process import run_job
 
 _LONGEST_SECONDS = 90
 _TURNS: WeakKeyDictionary[Gateway, asyncio.Lock] = WeakKeyDictionary()

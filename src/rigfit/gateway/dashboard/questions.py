@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from rigfit.runtime.jobs import Setting
+from rigfit.jobs import Setting
 
 References = Mapping[str, tuple[str, ...]]
 """The checkpoints of each configured model."""

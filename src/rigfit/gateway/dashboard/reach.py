@@ -14,7 +14,7 @@ from rigfit.errors import RigfitError, UsageError
 from rigfit.gateway.dashboard.documents import Document
 from rigfit.gateway.dashboard.questions import References
 from rigfit.hardware.catalogue import catalogue
-from rigfit.runtime.jobs import Setting
+from rigfit.jobs import Setting
 
 _HUB_REFERENCE = re.compile(r"(?:https://huggingface\.co/)?((\w[\w.-]*/\w[\w.-]*)(?::\w[\w.+-]*)?)/?", re.ASCII)
 

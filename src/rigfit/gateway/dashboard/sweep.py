@@ -12,10 +12,10 @@ from rigfit.gateway.dashboard.questions import Question, References
 from rigfit.gateway.dashboard.reach import permitted
 from rigfit.hardware import describe
 from rigfit.inventory import Inventory
+from rigfit.jobs import Setting
 from rigfit.planning import Plan
 from rigfit.planning.assembly import assumptions, with_findings
 from rigfit.planning.words import model_name
-from rigfit.runtime.jobs import Setting
 from rigfit.wishes import Wish
 
 _CONTEXTS = tuple(2**power for power in range(11, 21))

@@ -1,23 +1,18 @@
-"""Runs a job in a process of its own, so that the gateway neither pauses for it nor keeps its libraries in memory.
-
-The job arrives pickled on standard input. Results leave on standard output, each after its length.
-"""
+"""Runs a job in a process of its own, and passes its results on."""
 
 import asyncio
 import os
 import pickle
-import signal
-import struct
 import sys
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
-from rigfit.errors import RigfitError, UsageError
-from rigfit.runtime.jobs import Job, Result, Setting
+from rigfit.errors import RigfitError
+from rigfit.jobs import Job, Result, Setting
+from rigfit.jobs.child import LENGTH
 
-_LENGTH = struct.Struct("!I")
 _CLEAN_UP_SECONDS = 10
-_ENTRY_POINT = "from rigfit.runtime.worker import work; work()"
+_ENTRY_POINT = "from rigfit.jobs.child import work; work()"
 
 
 async def run_job(job: Job, setting: Setting, *, urgent: bool) -> AsyncGenerator[Result, None]:
@@ -51,7 +46,7 @@ async def run_job(job: Job, setting: Setting, *, urgent: bool) -> AsyncGenerator
 
 async def _receive(stream: asyncio.StreamReader) -> Result | RigfitError | None:
     try:
-        (length,) = _LENGTH.unpack(await stream.readexactly(_LENGTH.size))
+        (length,) = LENGTH.unpack(await stream.readexactly(LENGTH.size))
         result: Result | RigfitError | None = pickle.loads(await stream.readexactly(length))
     except asyncio.IncompleteReadError:
         return RigfitError("The planner ended before it had finished.", "`rigfit check --debug` shows why.")
@@ -65,24 +60,3 @@ async def _await_end(child: asyncio.subprocess.Process) -> None:
     except TimeoutError:
         child.kill()
         await child.wait()
-
-
-def work() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    results = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)  # a library that prints must not corrupt the results
-
-    def send(result: Result | RigfitError | None) -> None:
-        data = pickle.dumps(result)
-        results.write(_LENGTH.pack(len(data)) + data)
-
-    with suppress(KeyboardInterrupt, BrokenPipeError, EOFError):
-        job, setting = pickle.load(sys.stdin.buffer)
-        try:
-            job.run(setting, send)
-        except RigfitError as failure:
-            send(UsageError(str(failure)) if isinstance(failure, UsageError) else RigfitError(str(failure)))
-        except Exception as failure:
-            send(RigfitError(f"Planning failed: {failure!r}.", "`rigfit check --debug` shows the traceback."))
-        send(None)
-    os._exit(0)  # at once: a request is waiting, and a download's threads would hold up an ordinary exit

@@ -1,4 +1,4 @@
-"""The work that the planning process does. Each job is a frozen value that crosses to it pickled."""
+"""What the gateway asks of the planning process."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
