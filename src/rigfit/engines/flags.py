@@ -6,10 +6,12 @@ Nothing here raises for a bad command. The engine is the judge of that, and a wr
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 SWITCH = 0
 LIST = -1
 
+_REMEMBERED_COMMANDS = 256  # a search reads each of its commands several times
 _FLAG = re.compile(r"--?[A-Za-z]")  # so that -1 and -0.5 are values
 
 
@@ -50,7 +52,10 @@ class Arguments:
 
     def last(self, *names: str) -> Occurrence | None:
         """The last of several flags that set one thing, such as a switch and its negation."""
-        return next((found for found in reversed(self.occurrences) if found.name in names), None)
+        for found in reversed(self.occurrences):
+            if found.name in names:
+                return found
+        return None
 
     def all(self, name: str) -> tuple[Occurrence, ...]:
         return tuple(found for found in self.occurrences if found.name == name)
@@ -68,6 +73,7 @@ class FlagTable:
         self._by_spelling = {spelling: flag for flag in flags for spelling in (flag.name, *flag.aliases)}
         self._abbreviations = abbreviations
         self._dotted = dotted
+        self._remembered = lru_cache(_REMEMBERED_COMMANDS)(self._read)
 
     def find(self, written: str) -> Flag | None:
         spelling = hyphenated(written)
@@ -86,6 +92,9 @@ class FlagTable:
         return tuple(dict.fromkeys((*known, *underscored, written)))
 
     def read(self, words: Sequence[str]) -> Arguments:
+        return self._remembered(tuple(words))
+
+    def _read(self, words: tuple[str, ...]) -> Arguments:
         occurrences = tuple(self._occurrences(words))
         taken = {index for found in occurrences for index in range(found.start, found.stop)}
         return Arguments(occurrences, tuple(word for index, word in enumerate(words) if index not in taken))
