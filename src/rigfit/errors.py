@@ -1,5 +1,12 @@
 """Failures that a user can act on. Anything else that is raised is a bug."""
 
+from collections.abc import Iterable
+
+
+def quotation(lines: Iterable[str]) -> str:
+    """Another program's words, to follow a cause."""
+    return "".join(f"\n  | {line}" for line in lines)
+
 
 class RigfitError(Exception):
     """An operation failed. `cause` says what happened, with the figures; `remedy` says what to try next."""

@@ -11,7 +11,7 @@ from rigfit.deploy import service
 from rigfit.deploy.manifest import login_settings
 from rigfit.deploy.process_note import note_process, stop_noted
 from rigfit.deploy.service import Service
-from rigfit.errors import RigfitError
+from rigfit.errors import RigfitError, quotation
 from rigfit.files import state_dir, write_atomically
 from rigfit.store.gateways import RunningGateway, running_gateways
 
@@ -70,7 +70,7 @@ def _new_gateway(before: Sequence[RunningGateway], is_coming: Callable[[], bool]
 
 
 def _did_not_start(log: str) -> RigfitError:
-    cause = "\n  | ".join(["The gateway did not start.", *log.splitlines()[-_QUOTED_LINES:]])
+    cause = f"The gateway did not start.{quotation(log.splitlines()[-_QUOTED_LINES:])}"
     return RigfitError(cause, "Mend that and install it again, or run `rigfit service remove`.")
 
 

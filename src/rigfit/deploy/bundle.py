@@ -13,7 +13,7 @@ import tarfile
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
 
@@ -23,13 +23,13 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 import rigfit
-from rigfit.errors import RigfitError
+from rigfit.errors import RigfitError, quotation
 from rigfit.files import data_dir, replacing
 
 _UV_MACHINES = {"arm64": "aarch64", "amd64": "x86_64"}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Platform:
     """A host's Python."""
 
@@ -46,7 +46,7 @@ class Platform:
         same_kind = (self.abi, self.machine) == (sysconfig.get_config_var("EXT_SUFFIX"), platform.machine())
         return same_kind and (libc != "glibc" or Version(self.libc or "0") >= Version(libc_version))
 
-    @property
+    @cached_property
     def pins(self) -> list[str]:
         """Where the version here has dropped so old a Python, the newest before it that has not."""
 
@@ -145,6 +145,6 @@ def _fetch(target: Platform, folder: str) -> None:
     argv = (find_uv_bin(), "pip", "install", "--quiet", "--python", sys.executable, "--only-binary", ":all:", *where)
     ran = subprocess.run((*argv, *target.pins), capture_output=True, text=True, check=False)
     if ran.returncode:
-        said = "".join(f"\n  | {line}" for line in ran.stderr.strip().splitlines()[-6:])
+        said = quotation(ran.stderr.strip().splitlines()[-6:])
         cause = f"Cannot fetch rigfit's packages for Python {target.python} on {machine} {target.system}.{said}"
         raise RigfitError(cause, "Check that this machine reaches a package index, or give the host this one's Python.")

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from rigfit.deploy import landing
-from rigfit.errors import RigfitError
+from rigfit.errors import RigfitError, quotation
 
 BEAT_SECONDS = 1
 SILENCE_SECONDS = 10
@@ -132,7 +132,7 @@ class Channel:
         lines = self._errors.read().decode(errors="replace").splitlines()
         if not self._answered:
             lines = [*self._unmarked, *lines]
-        said, host = "".join(f"\n  | {line}" for line in lines[-_QUOTED_LINES:]), self._destination
+        said, host = quotation(lines[-_QUOTED_LINES:]), self._destination
         if self._answered:
             return LinkLost(f"The connection to {host} ended early (status {status}).{said}")
         if status == _NO_PYTHON:

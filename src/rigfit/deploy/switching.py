@@ -11,7 +11,7 @@ from rigfit.deploy.process_note import STOP_SECONDS
 from rigfit.deploy.proof import keys_for, prove
 from rigfit.deploy.site import Release, Site
 from rigfit.deploy.stocking import Tell
-from rigfit.errors import RigfitError
+from rigfit.errors import RigfitError, quotation
 from rigfit.listening import address_of_url
 
 _LEASE_SECONDS = 20  # of a drain: it is renewed meanwhile, and ends by itself if the agent dies
@@ -100,7 +100,7 @@ class Switch:
             time.sleep(_LOOK_SECONDS)
         why = release.exit_note.read_text() if release.exit_note.exists() else "it does not answer."
         said = self._site.log_file.read_text(errors="replace").splitlines()[-_QUOTED_LINES:]
-        raise RigfitError("\n  | ".join([f"Release {release.name} did not start: {why}", *said]))
+        raise RigfitError(f"Release {release.name} did not start: {why}{quotation(said)}")
 
     def _prove(self) -> list[str]:
         target, good, gateway = self._target, self._good, self._gateways[self._target]
