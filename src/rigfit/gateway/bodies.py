@@ -44,12 +44,16 @@ _FIELDS = msgspec.json.Decoder(_Fields)
 
 
 async def read_json(request: web.BaseRequest, shape: type[_Shape], example: str) -> _Shape:
-    """The small body of an operating route. None at all counts as an empty object."""
-    body = await read_body(request, MIB, "this route's limit")
+    """Of an operating route. No body at all counts as an empty object."""
+    body = await read_operating_body(request)
     try:
         return msgspec.json.decode(body or b"{}", type=shape)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Failure(400, f"the body must be like {example}: {error}") from None
+
+
+async def read_operating_body(request: web.BaseRequest) -> bytes:
+    return await read_body(request, MIB, "this route's limit")
 
 
 async def read_body(request: web.BaseRequest, limit_bytes: int, limit_name: str = "maxRequestBodyMB") -> bytes:

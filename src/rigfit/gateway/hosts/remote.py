@@ -9,12 +9,11 @@ import aiohttp
 from aiohttp import web
 
 from rigfit.fleet import HostError, HostRefused
-from rigfit.gateway.bodies import read_body
+from rigfit.gateway.bodies import read_operating_body
 from rigfit.gateway.broadcast import Broadcast
 from rigfit.gateway.failures import Failure
 from rigfit.gateway.hosts.membership import Membership
 from rigfit.gateway.reply import ClientReply
-from rigfit.memory import MIB
 
 _PASSED_BACK = ("Content-Type", "Cache-Control", "X-Content-Type-Options", "X-Accel-Buffering")
 
@@ -56,7 +55,7 @@ async def pass_to_host(
 ) -> web.StreamResponse:
     """The answer may be a stream that never ends."""
     require_host(fleet, host)
-    body, reply = await read_body(request, MIB, "this route's limit"), ClientReply(request)
+    body, reply = await read_operating_body(request), ClientReply(request)
     target = request.rel_url.without_query_params("host").raw_path_qs
     try:
         async with fleet.roster.while_up(host), fleet.roster.links[host].open(request.method, target, body) as answer:
