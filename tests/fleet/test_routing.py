@@ -62,7 +62,6 @@ async def test_a_host_that_is_down_is_passed_over_and_used_again_when_it_is_back
     await fleet.start("a")
     await fleet.acquainted()
     assert await fleet.served_by("door", "only") == "a"
-    await eventually(lambda: not fleet["a"].gateway.fleet.is_full("x"))  # as it is while `only` is measured
     assert await fleet.served_by("door", "x") == "a"
 
 

@@ -2,7 +2,7 @@
 
 A *Job* and its *Setting* are frozen values that cross to that process pickled; *Results* come back the same way.
 
-This package imports neither `runtime` nor asyncio, which would double the time that each such process takes to start.
+This package imports neither `runtime` nor asyncio, which would make each such process much slower to start.
 """
 
 from rigfit.jobs.kinds import Explanation, Inquest, Job, Lesson, Muster, Preparation, Result, Setting, Survey

@@ -23,9 +23,7 @@ INDENTED_HELP = """usage: llama-server [options]
 
 
 @pytest.fixture
-def program(tmp_path, monkeypatch):
-    monkeypatch.setenv("RIGFIT_HOME", str(tmp_path / "home"))
-
+def program(tmp_path):
     def write(help_text=HELP, devices=("CUDA0: NVIDIA GeForce RTX 3090 (24124 MiB, 23000 MiB free)",)):
         rows = "".join(f"  {row}\n" for row in devices)
         path = tmp_path / "llama-server"
